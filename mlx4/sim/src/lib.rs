@@ -1,0 +1,1 @@
+//! A model of the ConnectX-3 at its PCI interface.

@@ -1,0 +1,1 @@
+//! What the card reads and writes, byte for byte.

@@ -1,0 +1,5 @@
+//! A driver for Mellanox ConnectX-3 RDMA cards.
+
+#![no_std]
+
+pub mod hw;

@@ -1,0 +1,3 @@
+//! Linux RDMA verbs with no `std`, no heap and no libc.
+
+#![no_std]
