@@ -147,7 +147,7 @@ impl Cqe {
     pub const fn timestamp(&self) -> u64 {
         let low = self.timestamp_low.get();
         let high = (self.sl_vid.get() as u32) << 16 | self.slid.get() as u32;
-        // The card latches the high part before the carry out of the low part reaches it.
+        // As in Linux: when the low part is 0, its carry has not reached the high part.
         (high.wrapping_add((low == 0) as u32) as u64) << 16 | low as u64
     }
 

@@ -7,7 +7,20 @@
 #[macro_use]
 mod macros;
 
+pub mod caps;
+pub mod command;
+pub mod cq;
 pub mod cqe;
+pub mod eq;
+pub mod firmware;
+pub mod icm;
+pub mod mad;
+pub mod mpt;
+pub mod port;
+pub mod qp;
+pub mod registers;
+pub mod srq;
+pub mod steering;
 pub mod uar;
 pub mod wqe;
 
