@@ -77,7 +77,7 @@ flags! {
 layout! {
     /// A completion.
     Cqe[32] {
-        /// [`Self::VLAN_STRIPPED`] and the local QP number.
+        /// [`Self::VLAN_PRESENT`] and the local QP number.
         0x00 => vlan_qpn: U32,
         /// Immediate data, the invalidated key, the RSS hash or the P_Key index.
         0x04 => immediate: U32,
@@ -114,8 +114,8 @@ impl Cqe {
     pub const OPCODE_ERROR: u8 = 0x1e;
     /// The opcode of the last entry in a ring that a resize has replaced.
     pub const OPCODE_RESIZE: u8 = 0x16;
-    /// In `vlan_qpn`: the card removed an 802.1Q tag, which is in `sl_vid`.
-    pub const VLAN_STRIPPED: u32 = 1 << 29;
+    /// In `vlan_qpn`: the packet came with an 802.1Q tag, which is in `sl_vid`.
+    pub const VLAN_PRESENT: u32 = 1 << 29;
 
     /// The owner bit that entry number `index` has, once written, in a ring of `entries`.
     #[inline]
