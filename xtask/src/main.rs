@@ -1,3 +1,55 @@
-//! Project automation.
+//! Project automation: `cargo xtask --help`.
 
-fn main() {}
+mod cargo;
+mod debian;
+mod guest;
+mod machine;
+mod test;
+
+use std::ffi::OsString;
+use std::io;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::guest::Guest;
+use crate::machine::TimedOut;
+use crate::test::Test;
+
+/// The statuses of `timeout(1)`, which keep our own failures apart from a guest command's.
+const TIMED_OUT: u8 = 124;
+const FAILED: u8 = 125;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about)]
+enum Task {
+    /// Install the Debian packages that the tests need, and run every test
+    Test(Test),
+    /// Run a command of this machine in a Linux guest that has the card model attached
+    Guest {
+        #[command(flatten)]
+        guest: Guest,
+        /// The program and its arguments
+        #[arg(last = true, required = true)]
+        command: Vec<OsString>,
+    },
+}
+
+impl Task {
+    fn run(self) -> Result<u8> {
+        match self {
+            Self::Test(test) => Ok(test.run()),
+            Self::Guest { guest, command } => {
+                guest.run(&command, &mut io::stdout(), &mut io::stderr())
+            }
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    ExitCode::from(Task::parse().run().unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        if error.is::<TimedOut>() { TIMED_OUT } else { FAILED }
+    }))
+}

@@ -1,0 +1,31 @@
+//! The Debian packages that tasks need.
+
+use anyhow::{Context, Result};
+use xshell::{Shell, cmd};
+
+/// Installs those of `packages` that are missing, and says so.
+pub(crate) fn require(packages: &[&str]) -> Result<()> {
+    let sh = Shell::new()?;
+    let format = "${db:Status-Status} ${Package}\n";
+    let known = cmd!(sh, "dpkg-query --show --showformat {format} {packages...}")
+        .ignore_status()
+        .ignore_stderr()
+        .read()
+        .with_context(|| format!("this needs Debian and its packages {}", packages.join(" ")))?;
+    let installed: Vec<_> = known.lines().filter_map(|l| l.strip_prefix("installed ")).collect();
+    let missing: Vec<_> = packages.iter().copied().filter(|p| !installed.contains(p)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+
+    let names = missing.join(" ");
+    eprintln!("Installing the missing Debian packages: {names}");
+    let sudo: &[_] = if rustix::process::geteuid().is_root() { &[] } else { &["sudo"] };
+    let apt = || cmd!(sh, "env {sudo...} env DEBIAN_FRONTEND=noninteractive apt-get -qq");
+    // One unreachable third-party source fails the update, and need not stop the install.
+    apt().arg("update").ignore_status().read()?;
+    apt().args(["install", "--yes", "--no-install-recommends"]).args(missing).read().with_context(
+        || format!("cannot install packages; as root, run: apt-get install {names}"),
+    )?;
+    Ok(())
+}

@@ -1,0 +1,44 @@
+# What runs on Linux's mlx4 driver: first other people's programs, which judge the model.
+
+# The figures are those that real ConnectX-3 cards report.
+real_card_figures() {
+    ibv_devinfo -v -d mlx4_0 | tr -d ' \t' >/tmp/devinfo
+    missing=$(printf '%s\n' \
+        vendor_id:0x02c9 vendor_part_id:4099 phys_port_cnt:2 page_size_cap:0xfffffe00 \
+        max_qp_wr:16351 max_sge:32 max_sge_rd:30 max_cq:65408 max_cqe:4194303 max_mr:524032 \
+        max_pd:32764 max_qp_rd_atom:16 max_qp_init_rd_atom:128 'atomic_cap:ATOMIC_HCA(1)' \
+        max_srq:65472 max_srq_wr:16383 max_srq_sge:31 max_pkeys:128 local_ca_ack_delay:15 \
+        MEM_WINDOW MEM_WINDOW_TYPE_2B XRC MEM_MGT_EXTENSIONS RAW_IP_CSUM \
+        'state:PORT_ACTIVE(4)' 'max_mtu:4096(5)' | grep -vxFf /tmp/devinfo)
+    [ -z "$missing" ] || {
+        cat /tmp/devinfo
+        echo "ibv_devinfo did not report:" $missing
+        return 1
+    }
+}
+
+# With events, because two processes that poll would wait out each other's time slices.
+ping_pong() {
+    set -- timeout 60 ibv_rc_pingpong -d mlx4_0 -c -e -n 100 -p 18515
+    "$@" >/tmp/server &
+    until ss -Hltn | grep -q :18515; do
+        kill -0 $! || return
+        sleep 0.1
+    done
+    "$@" 127.0.0.1 && wait $! || return
+    # -c reports wrong data without failing.
+    ! grep 'invalid data' /tmp/server
+}
+
+# The runner imports every test module that it finds, which is slow on an emulated CPU.
+python_suite() (
+    cd "$(mktemp -d)" || exit
+    find /usr/share/doc/rdma-core/tests -type f \
+        \( ! -name 'test_*' -o -name 'test_mr.*' -o -name 'test_pd.*' \) -exec cp -t . {} +
+    gunzip ./*.gz || exit
+    /usr/bin/python3 run_tests.py --dev mlx4_0 test_mr.MRTest test_pd.PDTest
+)
+
+check "ibv_devinfo" real_card_figures
+check "ibv_rc_pingpong" ping_pong
+check "rdma-core's MRTest and PDTest" python_suite

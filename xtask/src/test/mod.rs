@@ -1,0 +1,116 @@
+//! `cargo xtask test`: every test of the project, tier by tier.
+
+use std::ffi::OsStr;
+use std::time::Instant;
+use std::{env, io};
+
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum};
+
+use crate::guest::{self, Guest, Kernel};
+use crate::{cargo, debian};
+
+/// What the tests that compile C need.
+const HOST_PACKAGES: &[&str] = &["gcc", "libc6-dev", "linux-libc-dev"];
+/// rdma-core's Python suite and the bindings that it is written on.
+const SUITE_PACKAGES: &[&str] = &["python3-pyverbs", "rdma-core"];
+
+/// A group of tests that need the same things.
+#[derive(Clone, Copy, ValueEnum)]
+enum Tier {
+    /// `cargo test`, with the model in-process
+    Host,
+    /// Linux 6.12's driver on the model, and Soft-RoCE
+    #[value(name = "linux-6.12")]
+    Linux6_12,
+    /// The same on Linux 6.1, with 32-byte CQEs
+    #[value(name = "linux-6.1")]
+    Linux6_1,
+    /// `cargo xtask guest` itself
+    Harness,
+}
+
+impl Tier {
+    fn name(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+    }
+
+    fn guest(self) -> Option<Guest> {
+        let guest = Guest::default();
+        match self {
+            Self::Host => None,
+            Self::Linux6_12 => Some(Guest { rxe: true, ..guest }),
+            Self::Linux6_1 => Some(Guest { kernel: Kernel::V6_1, rxe: true, cqe32: true, ..guest }),
+            Self::Harness => Some(guest),
+        }
+    }
+
+    /// Fetches what the tier needs. A failure here is the machine's, not the project's.
+    fn prepare(self) -> Result<()> {
+        match self {
+            Self::Linux6_12 | Self::Linux6_1 => debian::require(SUITE_PACKAGES)?,
+            Self::Host | Self::Harness => {}
+        }
+        self.guest().map_or(Ok(()), |guest| guest.prepare().map(drop))
+    }
+
+    fn run(self) -> Result<()> {
+        match self {
+            Self::Host => cargo::run(&["test", "--workspace", "--no-fail-fast"]),
+            Self::Linux6_12 | Self::Linux6_1 => self.in_guest(include_str!("linux.sh"), &[]),
+            Self::Harness => {
+                cargo::run(&["test", "--package=xtask", "--test=guest", "--", "--ignored"])
+            }
+        }
+    }
+
+    /// Runs a script of `check` lines in one boot, with `arguments` as its `$1` onwards.
+    fn in_guest(self, script: &str, arguments: &[&OsStr]) -> Result<()> {
+        let script = [include_str!("check.sh"), script, "exit $failed"].join("\n");
+        let shell = ["sh", "-c", &script, "checks"].map(OsStr::new);
+        let guest = self.guest().unwrap_or_default();
+        let status =
+            guest.run(&[&shell, arguments].concat(), &mut io::stdout(), &mut io::stderr())?;
+        ensure!(status == 0, "a check failed in the guest");
+        Ok(())
+    }
+}
+
+/// Which tests to run.
+#[derive(Args)]
+#[group(skip)]
+pub(crate) struct Test {
+    /// The tiers to run [default: all]
+    tiers: Vec<Tier>,
+}
+
+impl Test {
+    /// Runs the tiers, sums them up and returns the exit status.
+    pub(crate) fn run(&self) -> u8 {
+        let tiers = if self.tiers.is_empty() { Tier::value_variants() } else { &self.tiers };
+        // Nobody reads the warning in CI, and whoever names a tier wants it run.
+        let may_skip = self.tiers.is_empty() && !env::var("CI").is_ok_and(|ci| ci == "true");
+
+        let packages = [HOST_PACKAGES, guest::PACKAGES, SUITE_PACKAGES].concat();
+        println!("The tests need these Debian packages: {}", packages.join(" "));
+        if let Err(error) = debian::require(&packages) {
+            eprintln!("warning: {error:#}");
+        }
+
+        let mut failed = false;
+        let mut summary = String::new();
+        for tier in tiers {
+            println!("\n==== {} ====", tier.name());
+            let start = Instant::now();
+            let (passes, verdict) = match tier.prepare().map(|()| tier.run()) {
+                Ok(Ok(())) => (true, format!("ok in {:.0?}", start.elapsed())),
+                Ok(Err(error)) => (false, format!("FAILED: {error:#}")),
+                Err(error) => (may_skip, format!("*** COULD NOT RUN *** {error:#}")),
+            };
+            failed |= !passes;
+            summary += &format!("{:<12}{verdict}\n", tier.name());
+        }
+        print!("\n==== summary ====\n{summary}");
+        failed.into()
+    }
+}
