@@ -1,3 +1,66 @@
-//! Linux RDMA verbs with no `std`, no heap and no libc.
+//! RDMA verbs with no `std`, no heap and no libc: the control path, for any card.
+//!
+//! Most programs use this crate through a provider, such as `mlx4`, which re-exports it and adds
+//! the queues.
+//!
+//! # Layers
+//!
+//! - [`Context`], [`Pd`], [`Region`] and [`Buffer`] are the safe API. Their state is in [`Slot`]s
+//!   that the caller supplies.
+//! - A [`Provider`] adds what is particular to a card: private command data, rules, rings.
+//! - [`command`] and [`abi`] turn each verb into the bytes that Linux's `ib_uverbs` takes.
+//! - [`sys::Syscalls`] is the one seam that those bytes pass through. Behind it is Linux, or a
+//!   driver that answers the same commands itself.
+//!
+//! # Memory regions
+//!
+//! | To | Call |
+//! |---|---|
+//! | register your memory | [`Pd::register`] |
+//! | register it under another address | [`Pd::register_at`] |
+//! | have memory allocated, contiguous if you like | [`Pd::allocate`] |
+//! | read the driver's private reply | [`Region::response`] |
+//! | change a region in place | [`Region::reregister`] |
+//! | change it whole or not at all | [`Region::replace`] |
+//! | use it from another process | [`Region::export`], [`Context::import_region`] |
+//!
+//! Safe code cannot make the card touch memory that it should not, even with [`core::mem::forget`].
+//! Nothing here panics or waits without a bound.
 
 #![no_std]
+
+#[cfg(not(target_pointer_width = "64"))]
+compile_error!("doorbells need 64-bit stores, and addresses are kept in 64 bits");
+
+pub mod abi;
+mod buffer;
+pub mod command;
+mod context;
+mod errno;
+mod error;
+mod holdings;
+mod memory;
+mod mr;
+mod pd;
+mod port;
+pub mod provider;
+mod qp;
+pub mod sys;
+mod table;
+
+pub use abi::{Access, QpState};
+pub use buffer::Buffer;
+pub use context::Context;
+pub use errno::{Errno, Fault};
+pub use error::{Error, Rejected};
+pub use memory::Memory;
+pub use mr::{
+    Allocation, Change, DeadRegion, Extent, ImportedRegion, Region, RegisterError, RemoteRegion,
+    ReregError, Reregistered, Token,
+};
+pub use pd::Pd;
+pub use port::{Gid, LinkLayer, Mtu, Port, PortState};
+pub use provider::{Provider, Role};
+pub use qp::{Attachment, ConnectOptions, Endpoint, QpControl};
+pub use sys::{Blocks, Contiguity, PageKind};
+pub use table::{Hold, Slot};

@@ -2,4 +2,9 @@
 
 #![no_std]
 
+pub mod abi;
 pub mod hw;
+mod provider;
+
+pub use provider::Mlx4;
+pub use uverbs;

@@ -1,0 +1,143 @@
+//! What every buffer of a region shares: its key, and what the CPU and the card may do with it.
+
+use core::ptr;
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
+
+use crate::memory::Span;
+use crate::{Access, Error};
+
+/// It lives in the region's slot, and grants more or less only while no buffer is out. The fields
+/// are atomics only so that it can change through a shared reference; each is read by a plain load.
+#[derive(Default)]
+pub(crate) struct View {
+    /// The id of the context whose queues may read the region.
+    pub(super) source_for: AtomicUsize,
+    /// The same if they may also write it, else zero. One comparison so checks owner and rights.
+    pub(super) sink_for: AtomicUsize,
+    pub(super) lkey: AtomicU32,
+    mapped: AtomicBool,
+    writable: AtomicBool,
+    copy_only: AtomicBool,
+    /// Where the CPU would find iova zero.
+    origin: AtomicPtr<u8>,
+}
+
+impl View {
+    pub(crate) const fn new() -> Self {
+        Self {
+            source_for: AtomicUsize::new(0),
+            sink_for: AtomicUsize::new(0),
+            lkey: AtomicU32::new(0),
+            mapped: AtomicBool::new(false),
+            writable: AtomicBool::new(false),
+            copy_only: AtomicBool::new(false),
+            origin: AtomicPtr::new(ptr::null_mut()),
+        }
+    }
+
+    pub(crate) fn publish(
+        &self,
+        context: usize,
+        lkey: u32,
+        iova: u64,
+        access: Access,
+        span: Option<Span>,
+    ) {
+        self.source_for.store(context, Relaxed);
+        self.sink_for
+            .store(if access.contains(Access::LOCAL_WRITE) { context } else { 0 }, Relaxed);
+        self.lkey.store(lkey, Relaxed);
+        self.mapped.store(span.is_some(), Relaxed);
+        self.writable.store(span.is_some_and(|span| span.writable), Relaxed);
+        self.copy_only.store(access.lets_peers_write(), Relaxed);
+        let start = span.map_or(ptr::null_mut(), Span::start);
+        self.origin.store(start.wrapping_sub(iova as usize), Relaxed);
+    }
+
+    pub(crate) fn set_copy_only(&self, copy_only: bool) {
+        self.copy_only.store(copy_only, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn check_lendable(&self) -> Result<(), Error> {
+        if self.copy_only.load(Relaxed) { Err(Error::CopyOnly) } else { Ok(()) }
+    }
+
+    /// The CPU's address of `iova`, to read.
+    #[inline]
+    pub(super) fn locate(&self, iova: u64) -> Result<*mut u8, Error> {
+        let pointer = self.origin.load(Relaxed).wrapping_add(iova as usize);
+        if self.mapped.load(Relaxed) { Ok(pointer) } else { Err(Error::NotMapped) }
+    }
+
+    /// The CPU's address of `iova`, to write.
+    #[inline]
+    pub(super) fn locate_mut(&self, iova: u64) -> Result<*mut u8, Error> {
+        let pointer = self.locate(iova)?;
+        if self.writable.load(Relaxed) { Ok(pointer) } else { Err(Error::ReadOnly) }
+    }
+
+    /// # Safety
+    ///
+    /// The range lies in the region, and no mutable reference or other thread's write overlaps it.
+    #[inline]
+    pub(crate) unsafe fn copy_out(&self, iova: u64, into: &mut [u8]) -> Result<(), Error> {
+        let source = self.locate(iova)?;
+        // SAFETY: the caller's contract.
+        unsafe { self.copy(source, into.as_mut_ptr(), into.len()) };
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// The range lies in the region, and no reference or other thread's access overlaps it.
+    #[inline]
+    pub(crate) unsafe fn copy_in(&self, iova: u64, from: &[u8]) -> Result<(), Error> {
+        let target = self.locate_mut(iova)?;
+        // SAFETY: the caller's contract.
+        unsafe { self.copy(from.as_ptr(), target, from.len()) };
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// As for [`ptr::copy_nonoverlapping`], except that a device may write either side.
+    #[inline]
+    unsafe fn copy(&self, source: *const u8, target: *mut u8, len: usize) {
+        // SAFETY: the caller's contract, and nobody else writes a region that can be lent.
+        unsafe {
+            if self.copy_only.load(Relaxed) {
+                copy_volatile(source, target, len);
+            } else {
+                ptr::copy_nonoverlapping(source, target, len);
+            }
+        }
+    }
+}
+
+/// Reads and writes each byte exactly once, which `memcpy` does not promise.
+///
+/// # Safety
+///
+/// As for [`View::copy`].
+unsafe fn copy_volatile(source: *const u8, target: *mut u8, len: usize) {
+    /// A volatile access to a byte array would be made byte by byte.
+    #[derive(Clone, Copy)]
+    #[repr(C, packed)]
+    struct Word(u64);
+
+    let words = len / size_of::<Word>();
+    // SAFETY: every offset is below `len`, and neither type needs alignment.
+    unsafe {
+        for index in 0..words {
+            target
+                .cast::<Word>()
+                .add(index)
+                .write_volatile(source.cast::<Word>().add(index).read_volatile());
+        }
+        for index in words * size_of::<Word>()..len {
+            target.add(index).write_volatile(source.add(index).read_volatile());
+        }
+    }
+}

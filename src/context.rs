@@ -1,0 +1,239 @@
+//! An open device.
+
+use spin::Mutex;
+use zerocopy::{FromZeros, IntoBytes};
+
+use crate::abi::{GetContext, QueryDevice, QueryDeviceReply, QueryPort};
+use crate::command::{Channel, Command, Neutral, Private, PrivateReply, PrivateRequest};
+use crate::mr::Identity;
+use crate::sys::Syscalls;
+use crate::table::{Lease, Slot, Table};
+use crate::{Errno, Error, Gid, Port, Provider, Role};
+
+/// An open device, from which protection domains, regions and queues are made.
+///
+/// Threads can share it. Its objects borrow it, so it closes last.
+///
+/// In a forked child, the context and its objects are inert: commands fail with
+/// [`Error::Inherited`], and a drop leaves the parent's objects alone.
+pub struct Context<'s, P: Provider> {
+    pub(crate) channel: Channel<P::Backend>,
+    pub(crate) table: Table<'s>,
+    /// Made by the first export.
+    pub(crate) identity: Mutex<Option<Identity>>,
+    provider: P,
+    response: PrivateReply<P, GetContext>,
+    device: QueryDeviceReply,
+    /// The descriptor for asynchronous events, which only the opener is given.
+    events: Option<u32>,
+}
+
+impl<'s, P: Provider> Context<'s, P> {
+    /// Creates a context on a freshly opened file. Each protection domain and each region will take
+    /// one of `slots`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::WrongDriver`] if the device is not this provider's, or a failed command or mapping.
+    pub fn open(backend: P::Backend, slots: &'s mut [Slot]) -> Result<Self, Error> {
+        let mut channel = Self::channel_to(backend)?;
+        let request = PrivateRequest::<P, GetContext>::new_zeroed();
+        // SAFETY: the private data is what the provider declares for this driver.
+        let (reply, response) = unsafe { channel.get_context(request.as_bytes()) }?;
+        Self::assemble(channel, slots, response, Some(reply.async_fd))
+    }
+
+    pub(crate) fn channel_to(backend: P::Backend) -> Result<Channel<P::Backend>, Error> {
+        let driver = backend.driver();
+        if driver.id != P::DRIVER || !P::ABI_VERSIONS.contains(&driver.abi_version) {
+            return Err(Error::WrongDriver { id: driver.id, abi_version: driver.abi_version });
+        }
+        Ok(Channel::new(backend))
+    }
+
+    pub(crate) fn assemble(
+        channel: Channel<P::Backend>,
+        slots: &'s mut [Slot],
+        response: PrivateReply<P, GetContext>,
+        events: Option<u32>,
+    ) -> Result<Self, Error> {
+        let role = if events.is_some() { Role::Opener } else { Role::Importer };
+        // SAFETY: a query has no private data and changes nothing.
+        let parts = unsafe { channel.execute(&QueryDevice {}, &[]) }
+            .and_then(|(device, ())| Ok((device, P::open(channel.backend(), &response, role)?)));
+        let (device, provider) = parts.inspect_err(|_| close_events(channel.backend(), events))?;
+        let (table, identity) = (Table::new(slots), Mutex::new(None));
+        Ok(Self { channel, table, identity, provider, response, device, events })
+    }
+
+    /// The backend.
+    pub fn backend(&self) -> &P::Backend {
+        self.channel.backend()
+    }
+
+    /// The provider's state.
+    pub fn provider(&self) -> &P {
+        &self.provider
+    }
+
+    /// The private data that the driver sent when the context was created.
+    pub fn response(&self) -> &PrivateReply<P, GetContext> {
+        &self.response
+    }
+
+    /// The device's identity and limits.
+    pub fn device(&self) -> &QueryDeviceReply {
+        &self.device
+    }
+
+    /// Queries a port. They count from 1.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] or [`Error::OverLimit`] if there is no such port, or a failed command.
+    pub fn port(&self, number: u8) -> Result<Port, Error> {
+        self.check_port(number)?;
+        // SAFETY: a query changes nothing.
+        let reply = unsafe { self.execute(&QueryPort { port_num: number, reserved: [0; 7] }) }?;
+        Port::parse(number, reply)
+    }
+
+    pub(crate) fn check_port(&self, number: u8) -> Result<(), Error> {
+        if number == 0 {
+            return Err(Error::Invalid("ports count from 1"));
+        }
+        Error::check_limit("the port number", number.into(), self.device.phys_port_cnt.into())
+    }
+
+    /// Reads an entry of a port's GID table.
+    ///
+    /// # Errors
+    ///
+    /// As for [`port`](Self::port), or [`Error::System`] if there is no such entry.
+    pub fn gid(&self, port: u8, index: u8) -> Result<Gid, Error> {
+        self.check_port(port)?;
+        self.backend()
+            .gid(port, index)
+            .map_err(|fault| Error::System { action: "read a GID", fault })
+    }
+
+    /// Checks that the device still answers. When it is removed, polls only stay empty.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::DeviceGone`], or the failure of a query.
+    pub fn check_health(&self) -> Result<(), Error> {
+        if self.backend().is_gone() {
+            return Err(Error::DeviceGone);
+        }
+        self.port(1).map(drop)
+    }
+
+    /// How many of the caller's slots are taken.
+    pub fn slots_in_use(&self) -> usize {
+        self.table.in_use()
+    }
+
+    /// Whether this process was forked from the one that made the context.
+    pub fn is_inherited(&self) -> bool {
+        self.channel.is_inherited()
+    }
+
+    /// A number that no other context has while this one is borrowed, and that is never zero.
+    #[inline]
+    pub fn id(&self) -> usize {
+        core::ptr::from_ref(self).addr()
+    }
+
+    pub(crate) fn lease(&self) -> Result<Lease<'_>, Error> {
+        self.table.lease(self)
+    }
+}
+
+/// Commands, for providers.
+impl<P: Provider> Context<'_, P> {
+    /// Runs a command that has no private data.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Command`] or [`Error::Inherited`].
+    ///
+    /// # Safety
+    ///
+    /// The caller owns the objects that the command changes, and allows what it does to memory.
+    pub unsafe fn execute<C: Neutral>(&self, request: &C) -> Result<C::Reply, Error> {
+        // SAFETY: the driver copies no private data; the rest is the caller's contract.
+        unsafe { self.channel.execute(request, &[]) }.map(|(reply, ())| reply)
+    }
+
+    /// Runs a command with the private data that the provider declares for it.
+    ///
+    /// # Errors
+    ///
+    /// As for [`execute`](Self::execute).
+    ///
+    /// # Safety
+    ///
+    /// As for [`execute`](Self::execute).
+    pub unsafe fn execute_private<C: Command>(
+        &self,
+        request: &C,
+        private: &PrivateRequest<P, C>,
+    ) -> Result<(C::Reply, PrivateReply<P, C>), Error>
+    where
+        P: Private<C>,
+    {
+        // SAFETY: `Private` vouches for the sizes; the rest is the caller's contract.
+        unsafe { self.channel.execute(request, private.as_bytes()) }
+    }
+
+    /// Runs a command that destroys an object. `Ok` says that the device has let go of the object's
+    /// memory, through this command or because the device is gone.
+    ///
+    /// # Errors
+    ///
+    /// As for [`execute`](Self::execute). The object lives on, and the call can be repeated.
+    ///
+    /// # Safety
+    ///
+    /// As for [`execute`](Self::execute).
+    pub unsafe fn destroy<C: Neutral>(&self, request: &C) -> Result<(), Error> {
+        // SAFETY: the caller's contract.
+        match unsafe { self.execute(request) } {
+            Err(error) if error.errno().is_none() || !self.backend().is_gone() => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Adds the size and the limits to the failure of a command that had to pin `bytes`.
+    pub fn explain_pin_failure(&self, error: Error, bytes: u64) -> Error {
+        let Error::Command { verb, mut fault } = error else { return error };
+        // A backend that gives advice knows the cause. Linux gives one errno for several.
+        let limited = fault.advice.is_none() && matches!(fault.errno, Errno::ENOMEM | Errno::EPERM);
+        let limit = limited.then(|| self.backend().pin_limit()).flatten();
+        if limited && fault.errno == Errno::ENOMEM && limit.is_none_or(|limit| bytes <= limit) {
+            fault.advice = Some(P::OUT_OF_ENTRIES_ADVICE);
+        }
+        Error::Pin { verb, bytes, fault, limit }
+    }
+}
+
+impl<P: Provider> Drop for Context<'_, P> {
+    fn drop(&mut self) {
+        if !self.is_inherited() {
+            // What still cannot be destroyed ends with the file.
+            let _ = self.sweep();
+            self.abandon_leftovers();
+            // SAFETY: this is the backend that it was opened on, and its last use.
+            unsafe { self.provider.close(self.channel.backend()) };
+        }
+        close_events(self.backend(), self.events);
+    }
+}
+
+fn close_events(backend: &impl Syscalls, events: Option<u32>) {
+    if let Some(descriptor) = events {
+        // SAFETY: `get_context` gave us the descriptor, and its context is going away.
+        unsafe { backend.close(descriptor) };
+    }
+}

@@ -1,0 +1,203 @@
+//! What can go wrong, and what to do about it.
+
+use core::fmt;
+
+use crate::abi::DriverId;
+use crate::command::Verb;
+use crate::sys::Contiguity;
+use crate::{Errno, Fault, LinkLayer, PortState};
+
+/// Why a call on the control path failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The kernel or the firmware refused a command.
+    #[error("{verb} failed: {fault}")]
+    #[allow(missing_docs)]
+    Command { verb: Verb, fault: Fault },
+
+    /// Memory could not be pinned and translated for the device.
+    #[error("{verb} failed for {bytes} bytes: {fault}{}", PinLimit(*.limit))]
+    Pin {
+        /// The command.
+        verb: Verb,
+        /// How much it had to pin.
+        bytes: u64,
+        /// The refusal.
+        fault: Fault,
+        /// The locked-memory limit, if there is one and it may be the cause.
+        limit: Option<u64>,
+    },
+
+    /// Something other than a command failed in the backend.
+    #[error("cannot {action}: {fault}")]
+    #[allow(missing_docs)]
+    System { action: &'static str, fault: Fault },
+
+    /// There is no RDMA device of that name.
+    #[error("no such RDMA device; `ls /sys/class/infiniband` lists them, once ib_uverbs is loaded")]
+    NoDevice,
+
+    /// The device belongs to another provider, or its driver speaks another version.
+    #[error("this provider cannot drive the device (driver {}, ABI version {abi_version})", .id.0)]
+    #[allow(missing_docs)]
+    WrongDriver { id: DriverId, abi_version: u32 },
+
+    /// The device was removed or reset. Its objects can still be destroyed, which frees their memory.
+    #[error("the device was removed or reset; destroy its objects and open it again")]
+    DeviceGone,
+
+    /// A reply made no sense.
+    #[error("the device reported an impossible {0}")]
+    WildReply(&'static str),
+
+    /// The handle was inherited through a fork.
+    #[error("this handle belongs to the process that forked this one; import its context instead")]
+    Inherited,
+
+    /// Every slot that the caller supplied is taken.
+    #[error("all {capacity} slots are in use; supply more")]
+    #[allow(missing_docs)]
+    TableFull { capacity: usize },
+
+    /// The handle's object was destroyed, or belongs to another owner.
+    #[error("the handle's object was destroyed, or belongs to another owner")]
+    StaleHandle,
+
+    /// Two objects of different contexts were used together.
+    #[error("the object belongs to another context")]
+    ForeignObject,
+
+    /// Other objects, or buffers, still depend on this one.
+    #[error("still in use by {0}")]
+    InUse(&'static str),
+
+    /// A number is larger than the device or the library allows.
+    #[error("{what} is {asked}, but the limit is {limit}")]
+    #[allow(missing_docs)]
+    OverLimit { what: &'static str, asked: u64, limit: u64 },
+
+    /// An argument breaks the rule that is given.
+    #[error("{0}")]
+    Invalid(&'static str),
+
+    /// A range reaches past the end of what it is taken from.
+    #[error("{len} bytes at offset {offset} do not fit in {size} bytes")]
+    #[allow(missing_docs)]
+    OutOfBounds { offset: u64, len: u64, size: u64 },
+
+    /// The device keeps a byte's offset within its page, so a rebase must keep it too.
+    #[error("iova {iova:#x} must have the memory's offset within its page, {offset:#x}")]
+    #[allow(missing_docs)]
+    PageOffset { iova: u64, offset: usize },
+
+    /// Write access to memory that is read-only.
+    #[error("the memory is read-only")]
+    ReadOnly,
+
+    /// A reference to bytes that someone else may write.
+    #[error("a peer or an importer may write these bytes, so they can only be copied in and out")]
+    CopyOnly,
+
+    /// The bytes of an imported region.
+    #[error("the bytes of this region are not mapped in this process")]
+    NotMapped,
+
+    /// No memory as contiguous as the caller needs is to be had.
+    #[error(
+        "cannot get {bytes} bytes as {wanted:?}: ask for less, or reserve huge pages \
+         (vm.nr_hugepages on Linux)"
+    )]
+    #[allow(missing_docs)]
+    NotContiguous { bytes: usize, wanted: Contiguity },
+
+    /// Fork protection works on whole pages, and the memory shares one with other data.
+    #[error(
+        "fork protection would hide other data on the same {page_size}-byte page from children; \
+         register whole pages, or allow partial pages in the backend's options"
+    )]
+    #[allow(missing_docs)]
+    PartialPage { page_size: usize },
+
+    /// An export token was changed or cut short on its way.
+    #[error("the token is damaged, or was made by an incompatible version")]
+    DamagedToken,
+
+    /// The descriptor is not the one that the token was exported from.
+    #[error("the token is from another context; pass the exporter's own descriptor along with it")]
+    OtherContext,
+
+    /// The export was revoked. Its handle may name another region by now.
+    #[error("the exported region was revoked")]
+    Revoked,
+
+    /// The port cannot carry traffic.
+    #[error("port {port} is {state:?}, not active; {}", .link.bring_up_advice())]
+    #[allow(missing_docs)]
+    PortDown { port: u8, state: PortState, link: LinkLayer },
+
+    /// What was awaited did not happen in time.
+    #[error("timed out waiting for {0}")]
+    TimedOut(&'static str),
+}
+
+impl Error {
+    /// The errno, if a backend refused something.
+    pub fn errno(&self) -> Option<Errno> {
+        match self {
+            Self::Command { fault, .. } | Self::Pin { fault, .. } | Self::System { fault, .. } => {
+                Some(fault.errno)
+            }
+            _ => None,
+        }
+    }
+
+    /// Refuses `asked` if it is above `limit`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OverLimit`].
+    pub fn check_limit(what: &'static str, asked: u64, limit: u64) -> Result<(), Self> {
+        if asked <= limit { Ok(()) } else { Err(Self::OverLimit { what, asked, limit }) }
+    }
+}
+
+struct PinLimit(Option<u64>);
+
+impl fmt::Display for PinLimit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.map_or(Ok(()), |limit| {
+            write!(f, "; this process may lock {limit} bytes in all, which `ulimit -l` raises")
+        })
+    }
+}
+
+/// A refusal that hands back what the call was given, so that nothing is lost.
+///
+/// `?` turns it into an [`Error`], dropping the value.
+pub struct Rejected<T, E = Error> {
+    /// Why.
+    pub error: E,
+    /// What the call was given, as it was.
+    pub value: T,
+}
+
+impl<T> From<Rejected<T>> for Error {
+    fn from(rejected: Rejected<T>) -> Self {
+        rejected.error
+    }
+}
+
+impl<T, E: fmt::Debug> fmt::Debug for Rejected<T, E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T, E: fmt::Display> fmt::Display for Rejected<T, E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T, E: core::error::Error> core::error::Error for Rejected<T, E> {}

@@ -1,0 +1,144 @@
+//! What an object ties up until the device lets go of it, and how it is given back.
+
+use core::mem;
+
+use crate::abi::{DeallocPd, DeregMr};
+use crate::memory::Backing;
+use crate::sys::{ForkMark, Pages, Syscalls};
+use crate::table::{Hold, Owner, Slot};
+use crate::{Context, Error, Provider};
+
+/// An object in the kernel, by its handle.
+#[derive(Clone, Copy)]
+pub(crate) enum Object {
+    Pd(u32),
+    Region(u32),
+}
+
+/// A kernel object, and the things that must outlive it.
+#[derive(Default)]
+pub(crate) struct Claim {
+    pub(crate) object: Option<Object>,
+    pub(crate) backing: Option<Backing>,
+    pub(crate) mark: Option<ForkMark>,
+    pub(crate) pd: Option<Hold>,
+}
+
+/// Everything in a slot.
+#[derive(Default)]
+pub(crate) struct Holdings {
+    pub(crate) main: Claim,
+    /// The other side of an unfinished re-registration, or the marker of an export.
+    pub(crate) second: Claim,
+    /// Importers may be using the objects, so they end only with the file's last close.
+    pub(crate) exported: bool,
+}
+
+impl<P: Provider> Context<'_, P> {
+    /// Destroys a claim's object and releases what it needed, except its memory.
+    pub(crate) fn settle(&self, claim: &mut Claim) -> Result<(), Error> {
+        // SAFETY: the claim owns the handle, and no lease that could use the object is left.
+        unsafe {
+            match claim.object {
+                Some(Object::Pd(pd_handle)) => self.destroy(&DeallocPd { pd_handle })?,
+                Some(Object::Region(mr_handle)) => self.destroy(&DeregMr { mr_handle })?,
+                None => {}
+            }
+        }
+        claim.object = None;
+        if let Some(mark) = claim.mark.take() {
+            // SAFETY: the mark is this backend's, and its registration is gone.
+            unsafe { self.backend().unmark(mark) };
+        }
+        if let Some(pd) = claim.pd.take() {
+            // SAFETY: the hold is on a slot of this context.
+            unsafe { self.release(pd) };
+        }
+        Ok(())
+    }
+
+    /// Settles both claims. Either may have pinned the other's memory, so none is free before that.
+    pub(crate) fn settle_all(&self, holdings: &mut Holdings) -> Result<(), Error> {
+        self.settle(&mut holdings.main)?;
+        self.settle(&mut holdings.second)
+    }
+
+    /// Destroys and frees what was in `slot`, or keeps it there if the device may still use it.
+    fn dispose(&self, slot: &Slot, mut holdings: Holdings) -> Result<(), Error> {
+        let settled = if holdings.exported { Ok(()) } else { self.settle_all(&mut holdings) };
+        if holdings.exported || settled.is_err() {
+            slot.orphan(holdings);
+            return settled;
+        }
+        // SAFETY: the pages are this backend's, nothing registers them, and no buffer is left.
+        holdings.pages().for_each(|pages| unsafe { self.backend().free(pages) });
+        self.table.vacate(slot);
+        Ok(())
+    }
+
+    /// Tries again to destroy the objects that could not be destroyed when they were dropped.
+    /// Until then they keep their slots and their memory.
+    ///
+    /// # Errors
+    ///
+    /// The first failure. The other objects are still tried.
+    pub fn sweep(&self) -> Result<(), Error> {
+        if self.is_inherited() {
+            return Err(Error::Inherited);
+        }
+        let orphans = self.table.slots().iter().filter_map(|slot| Some((slot, slot.adopt()?)));
+        orphans.map(|(slot, holdings)| self.dispose(slot, holdings)).fold(Ok(()), Result::and)
+    }
+
+    /// Gives up the memory of whatever is left when the context closes: exported regions, those
+    /// with a forgotten buffer, and those that could not be destroyed. The last close ends them.
+    pub(crate) fn abandon_leftovers(&mut self) {
+        for slot in self.table.slots() {
+            let holdings = slot.adopt().unwrap_or_else(|| slot.take());
+            // SAFETY: the pages are this backend's, and nothing borrows the context any more.
+            holdings.pages().for_each(|pages| unsafe { self.backend().abandon(pages) });
+        }
+    }
+
+    /// Ends a [`Pd::hold`](crate::Pd::hold).
+    ///
+    /// # Safety
+    ///
+    /// `hold` is on a protection domain of this context.
+    pub unsafe fn release(&self, hold: Hold) {
+        if let Some(slot) = self.table.release(hold) {
+            self.reclaim(slot);
+        }
+    }
+}
+
+impl Holdings {
+    pub(crate) fn take_backings(&mut self) -> [Option<Backing>; 2] {
+        [&mut self.main, &mut self.second].map(|claim| mem::take(&mut claim.backing))
+    }
+
+    fn pages(mut self) -> impl Iterator<Item = Pages> {
+        self.take_backings().into_iter().filter_map(|backing| backing?.into_pages())
+    }
+}
+
+impl<P: Provider> Owner for Context<'_, P> {
+    fn is_inherited(&self) -> bool {
+        Context::is_inherited(self)
+    }
+
+    fn reclaim(&self, slot: &Slot) {
+        if !self.is_inherited() {
+            // A drop has nobody to report to: on failure the slot keeps everything, for `sweep`.
+            let _ = self.dispose(slot, slot.take());
+        }
+    }
+
+    unsafe fn free(&self, pages: Pages) {
+        // A child does not have these pages, and may have mapped something else at their address.
+        if !self.is_inherited() {
+            // SAFETY: the caller's contract.
+            unsafe { self.backend().free(pages) };
+        }
+    }
+}

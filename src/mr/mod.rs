@@ -1,0 +1,134 @@
+//! Memory regions, one file for each way to make or change one.
+
+mod contiguous;
+mod export;
+mod extent;
+mod import;
+mod rebase;
+mod register;
+mod remote;
+mod replace;
+mod rereg;
+mod token;
+
+use core::fmt;
+use core::ops::{Deref, Range};
+
+pub use contiguous::Allocation;
+pub(crate) use export::Identity;
+pub use extent::Extent;
+pub use import::ImportedRegion;
+pub use register::RegisterError;
+pub use remote::RemoteRegion;
+pub use rereg::{Change, DeadRegion, ReregError, Reregistered};
+pub use token::Token;
+
+use crate::abi::RegMr;
+use crate::command::PrivateReply;
+use crate::memory::Span;
+use crate::sys::Blocks;
+use crate::{Buffer, Error, Memory, Pd, Provider, Rejected};
+
+/// Registered memory. Its keys, address and rights are those of its [`Extent`].
+///
+/// Dropping it deregisters it, and frees memory that the library allocated, as soon as its last
+/// [`Buffer`] is gone too.
+pub struct Region<'c, P: Provider> {
+    extent: Extent<'c>,
+    pd: Pd<'c, P>,
+    span: Span,
+    response: PrivateReply<P, RegMr>,
+    blocks: Option<Blocks>,
+    export: Option<export::Marker>,
+}
+
+impl<'c, P: Provider> Region<'c, P> {
+    /// Its protection domain.
+    pub fn pd(&self) -> &Pd<'c, P> {
+        &self.pd
+    }
+
+    /// The private data that the driver sent when the region was last registered or changed.
+    pub fn response(&self) -> &PrivateReply<P, RegMr> {
+        &self.response
+    }
+
+    /// Where the CPU finds the bytes.
+    pub fn as_ptr(&self) -> core::ptr::NonNull<[u8]> {
+        self.span.bytes
+    }
+
+    /// Hands out the bytes at `range` as a buffer, to post.
+    ///
+    /// Buffers are handed out front to back: `range` must lie after every range that was taken
+    /// since the last time that none was out.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`]; [`Error::InUse`] if the range is not after those that were taken;
+    /// [`Error::Invalid`] or [`Error::OverLimit`] for a size that no buffer can have.
+    pub fn buffer(&mut self, range: Range<usize>) -> Result<Buffer<'c>, Error> {
+        self.extent.buffer(range)
+    }
+
+    /// Copies out of the region, from `offset` on.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`], or [`Error::InUse`] where buffers may be out.
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
+        let iova = self.extent.locate_unlent(offset, into.len())?;
+        // SAFETY: no buffer has these bytes, and none can be taken while the region is borrowed.
+        unsafe { self.extent.view().copy_out(iova, into) }
+    }
+
+    /// Copies into the region, from `offset` on.
+    ///
+    /// # Errors
+    ///
+    /// As for [`read`](Self::read), or [`Error::ReadOnly`].
+    pub fn write(&mut self, offset: usize, from: &[u8]) -> Result<(), Error> {
+        let iova = self.extent.locate_unlent(offset, from.len())?;
+        // SAFETY: no buffer has these bytes, and the region is borrowed exclusively.
+        unsafe { self.extent.view().copy_in(iova, from) }
+    }
+
+    /// Deregisters the region and hands back its memory.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InUse`] while a buffer is out or the region is exported, or a failed command. The
+    /// region then still works, and the call can be repeated.
+    pub fn deregister(mut self) -> Result<Memory<'c>, Rejected<Self>> {
+        let context = self.pd.context;
+        let released = self.check_idle().and_then(|()| self.extent.deregister(context));
+        released.map(|(memory, _)| memory).map_err(|error| Rejected { error, value: self })
+    }
+
+    /// Checks that nobody but this handle relies on the region staying as it is.
+    fn check_idle(&self) -> Result<(), Error> {
+        if self.export.is_some() {
+            return Err(Error::InUse("importers; revoke the export first"));
+        }
+        self.extent.check_no_buffers()
+    }
+
+    /// Tells future buffers what the region is now.
+    fn publish(&self) {
+        self.extent.publish(self.pd.context.id(), Some(self.span));
+    }
+}
+
+impl<'c, P: Provider> Deref for Region<'c, P> {
+    type Target = Extent<'c>;
+
+    fn deref(&self) -> &Extent<'c> {
+        &self.extent
+    }
+}
+
+impl<P: Provider> fmt::Debug for Region<'_, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Region").field(&self.extent.keys).finish()
+    }
+}

@@ -1,0 +1,128 @@
+//! Ports and their addresses.
+
+use core::fmt;
+use core::net::Ipv6Addr;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes, Unaligned};
+
+use crate::Error;
+use crate::abi::{QPF_GRH_REQUIRED, QueryPortReply};
+
+/// A global identifier: a subnet prefix and a GUID on InfiniBand, an IP address on RoCE.
+#[derive(
+    Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned,
+)]
+#[repr(transparent)]
+pub struct Gid(pub [u8; 16]);
+
+impl fmt::Debug for Gid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&Ipv6Addr::from(self.0), f)
+    }
+}
+
+/// The logical state of a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u8)]
+pub enum PortState {
+    /// No link.
+    Down = 1,
+    /// A link, which no subnet manager has configured yet.
+    Init = 2,
+    /// Configured, but not yet allowed to send.
+    Armed = 3,
+    /// Carrying traffic.
+    Active = 4,
+    /// Active, and recovering from a link error.
+    ActiveDefer = 5,
+}
+
+/// What a port speaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u8)]
+pub enum LinkLayer {
+    /// InfiniBand.
+    InfiniBand = 1,
+    /// Ethernet, and RoCE over it.
+    Ethernet = 2,
+}
+
+impl LinkLayer {
+    pub(crate) fn bring_up_advice(self) -> &'static str {
+        match self {
+            Self::InfiniBand => {
+                "check the cable, and that a subnet manager such as opensm is running"
+            }
+            Self::Ethernet => "check the cable, and that the port's network interface is up",
+        }
+    }
+}
+
+/// The largest payload of a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, TryFromBytes)]
+#[repr(u8)]
+#[allow(missing_docs)]
+pub enum Mtu {
+    Bytes256 = 1,
+    Bytes512 = 2,
+    Bytes1024 = 3,
+    Bytes2048 = 4,
+    Bytes4096 = 5,
+}
+
+impl Mtu {
+    /// The size in bytes.
+    pub const fn bytes(self) -> u32 {
+        128 << self as u8
+    }
+}
+
+/// A port, as it was when it was queried.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Port {
+    /// Its number, from 1.
+    pub number: u8,
+    /// Whether it carries traffic.
+    pub state: PortState,
+    /// What it speaks.
+    pub link: LinkLayer,
+    /// The MTU in use.
+    pub mtu: Mtu,
+    /// Its address within an InfiniBand subnet.
+    pub lid: u16,
+    /// Whether every packet needs a global route header, as on RoCE.
+    pub needs_global_route: bool,
+    /// Everything that the driver reported.
+    pub attributes: QueryPortReply,
+}
+
+impl Port {
+    pub(crate) fn parse(number: u8, reply: QueryPortReply) -> Result<Self, Error> {
+        fn field<T: TryFromBytes>(byte: u8, name: &'static str) -> Result<T, Error> {
+            T::try_read_from_bytes(&[byte]).map_err(|_| Error::WildReply(name))
+        }
+        let link = field(reply.link_layer, "link layer")?;
+        Ok(Self {
+            number,
+            state: field(reply.state, "port state")?,
+            link,
+            mtu: field(reply.active_mtu, "MTU")?,
+            lid: reply.lid,
+            needs_global_route: link == LinkLayer::Ethernet || reply.flags & QPF_GRH_REQUIRED != 0,
+            attributes: reply,
+        })
+    }
+
+    /// Checks that the port carries traffic.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::PortDown`], which says what to check.
+    pub fn require_active(&self) -> Result<(), Error> {
+        match self.state {
+            PortState::Active | PortState::ActiveDefer => Ok(()),
+            state => Err(Error::PortDown { port: self.number, state, link: self.link }),
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! What a card's user-space driver tells this crate.
+
+use core::ops::RangeInclusive;
+
+use zerocopy::FromZeros;
+
+use crate::abi::{AllocPd, DriverId, GetContext, RegMr};
+use crate::command::{Private, PrivateReply, PrivateRequest};
+use crate::sys::Syscalls;
+use crate::{Access, Errno, Error};
+
+/// How a context came to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// It was created on a freshly opened file.
+    Opener,
+    /// It shares the file, and so the device pages, of another context.
+    Importer,
+}
+
+/// The card-specific half of a [`Context`](crate::Context): its private command data, its rules,
+/// and its state.
+///
+/// The private requests of `get_context` and `alloc_pd` are sent as zeros.
+///
+/// # Safety
+///
+/// The constants and the answers are true of the kernel driver: memory safety rests on
+/// [`iova_modulus`](Self::iova_modulus) and [`survives_failed_rereg`](Self::survives_failed_rereg).
+pub unsafe trait Provider:
+    Sized + Sync + Private<GetContext> + Private<AllocPd> + Private<RegMr>
+{
+    /// The backend that it runs on.
+    type Backend: Syscalls;
+
+    /// The kernel driver that it works with.
+    const DRIVER: DriverId;
+
+    /// The versions of that driver's private data that it understands.
+    const ABI_VERSIONS: RangeInclusive<u32>;
+
+    /// What to do when a registration runs out of something other than locked memory.
+    const OUT_OF_ENTRIES_ADVICE: &'static str;
+
+    /// Sets up the provider's part of a context, such as its device pages.
+    ///
+    /// # Errors
+    ///
+    /// Any; nothing may stay mapped.
+    fn open(
+        backend: &Self::Backend,
+        reply: &PrivateReply<Self, GetContext>,
+        role: Role,
+    ) -> Result<Self, Error>;
+
+    /// Undoes [`open`](Self::open).
+    ///
+    /// # Safety
+    ///
+    /// `backend` is the one that was given to `open`, and `self` is not used again.
+    unsafe fn close(&mut self, backend: &Self::Backend) {
+        let _ = backend;
+    }
+
+    /// The private request for a region that is to have `access`.
+    fn region_request(&self, access: Access) -> PrivateRequest<Self, RegMr> {
+        let _ = access;
+        FromZeros::new_zeroed()
+    }
+
+    /// `Some(m)` if `reg_mr` translates correctly only when the iova equals the CPU's address modulo
+    /// `m`, a power of two. A translation set by `rereg_mr` must then be right for any iova.
+    fn iova_modulus(&self) -> Option<u64> {
+        None
+    }
+
+    /// Whether a region is certain to be as it was after `rereg_mr` failed with `errno`.
+    fn survives_failed_rereg(&self, errno: Errno) -> bool {
+        refused_before_any_change(errno)
+    }
+}
+
+/// Whether `rereg_mr` gives `errno` only before it has touched the region. `EINVAL` and `ENOMEM`
+/// are not among these: Linux gives them both before and after.
+pub fn refused_before_any_change(errno: Errno) -> bool {
+    matches!(errno, Errno::EBUSY | Errno::EACCES | Errno::ENOENT | Errno::EOPNOTSUPP)
+}

@@ -1,0 +1,198 @@
+//! The seam: everything that the library asks of whatever lies beneath it.
+//!
+//! A backend answers uverbs commands, maps device pages and supplies memory. Linux does so with
+//! system calls; a native driver does so itself. Nothing above [`Syscalls`] knows which.
+
+mod hook;
+mod pages;
+mod registers;
+
+use core::num::NonZeroU32;
+use core::ops::Range;
+use core::time::Duration;
+
+pub use hook::{Hook, Hooked, Operation};
+pub use pages::{Blocks, Contiguity, PageKind, PageRequest, Pages, Placement};
+pub use registers::{Mmio, RegisterPage, Registers};
+
+use crate::abi::DriverId;
+use crate::{Errno, Error, Fault, Gid};
+
+/// Which driver answers behind a backend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Driver {
+    /// The driver.
+    pub id: DriverId,
+    /// The version of its private command data.
+    pub abi_version: u32,
+}
+
+/// A backend's receipt for a range that it keeps out of forked children.
+#[derive(Debug, PartialEq, Eq)]
+pub struct ForkMark(pub NonZeroU32);
+
+/// One open uverbs file, or something that behaves like one.
+///
+/// Dropping the last user of the file destroys every object that was created through it.
+///
+/// # Safety
+///
+/// The safe API believes what a backend says. An implementation may fail any call, but:
+///
+/// - a command that succeeds was carried out as Linux would carry it out, and its reply is true.
+///   Once a destroy command succeeds, the device no longer touches that object's memory;
+/// - a command that fails created nothing and destroyed nothing;
+/// - each other method keeps the promise in its description.
+pub unsafe trait Syscalls: Sync + Sized {
+    /// How the registers of a mapped device page are reached.
+    type Registers: Registers;
+
+    /// The driver that answers commands.
+    fn driver(&self) -> Driver;
+
+    /// The size of a base page: a power of two, at least 4 KiB, that never changes.
+    fn page_size(&self) -> usize;
+
+    /// Runs a command in `write` framing.
+    ///
+    /// # Errors
+    ///
+    /// The command's.
+    ///
+    /// # Safety
+    ///
+    /// Every pointer in `frame` is valid for the length that goes with it, and what the command
+    /// does to memory and to other objects is the caller's to allow.
+    unsafe fn write(&self, frame: &[u8]) -> Result<(), Fault>;
+
+    /// Runs a command in `RDMA_VERBS_IOCTL` framing. The backend may write flags into `frame`.
+    ///
+    /// # Errors
+    ///
+    /// The command's, or `ENOTTY` from a backend without this framing.
+    ///
+    /// # Safety
+    ///
+    /// As for [`write`](Self::write).
+    unsafe fn ioctl(&self, frame: &mut [u8]) -> Result<(), Fault>;
+
+    /// Maps one page of the device. It stays valid until [`unmap`](Self::unmap).
+    ///
+    /// # Errors
+    ///
+    /// `EINVAL` if the device has no such page.
+    fn map(&self, page: RegisterPage) -> Result<Self::Registers, Fault>;
+
+    /// Undoes [`map`](Self::map).
+    ///
+    /// # Safety
+    ///
+    /// `registers` came from this backend, and neither it nor a clone is used again.
+    unsafe fn unmap(&self, registers: &Self::Registers);
+
+    /// Allocates zeroed, writable, resident memory that can be registered and that a fork cannot
+    /// take from the device. Nothing else refers to it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotContiguous`] if no backing can meet the request, or [`Error::System`].
+    fn allocate(&self, request: &PageRequest) -> Result<Pages, Error>;
+
+    /// How contiguous `pages` are. Asked once they are pinned, when they can no longer migrate.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::System`] if the backend cannot find out.
+    fn blocks(&self, pages: &Pages) -> Result<Blocks, Error>;
+
+    /// Frees pages.
+    ///
+    /// # Safety
+    ///
+    /// They came from this backend, and neither the CPU nor the device will touch them again.
+    unsafe fn free(&self, pages: Pages);
+
+    /// Gives up pages that are still registered. They are not reused before the file's last close.
+    ///
+    /// # Safety
+    ///
+    /// They came from this backend, and the CPU will not touch them again.
+    unsafe fn abandon(&self, pages: Pages) {
+        let _leaked = pages;
+    }
+
+    /// A clock that never goes back.
+    fn now(&self) -> Duration;
+
+    /// Lets others run, between two looks at something that is awaited.
+    fn relax(&self) {
+        core::hint::spin_loop();
+    }
+
+    /// A number that no other call, on any file of any device, is likely to return.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::System`] if the source of such numbers fails.
+    fn nonce(&self) -> Result<u64, Error>;
+
+    /// An entry of a port's GID table.
+    ///
+    /// # Errors
+    ///
+    /// `EINVAL` if there is no such port or entry.
+    fn gid(&self, port: u8, index: u8) -> Result<Gid, Fault>;
+
+    /// Whether the device was removed or reset, so that it will never again touch the memory of
+    /// this file's objects. A failed command does not show that.
+    fn is_gone(&self) -> bool;
+
+    /// Another user of the same open file, as `dup` makes one.
+    ///
+    /// # Errors
+    ///
+    /// `EOPNOTSUPP` from a backend whose files cannot be shared.
+    fn share(&self) -> Result<Self, Fault> {
+        Err(Errno::EOPNOTSUPP.into())
+    }
+
+    /// Closes a descriptor that came in a command's reply.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns `descriptor` and does not use it again.
+    unsafe fn close(&self, descriptor: u32) {
+        let _ = descriptor;
+    }
+
+    /// The most bytes that this process may pin, if there is such a limit.
+    fn pin_limit(&self) -> Option<u64> {
+        None
+    }
+
+    /// A number that differs between a process and each descendant forked from it. It is read
+    /// before every command, so it must be cheap.
+    fn process(&self) -> u64 {
+        0
+    }
+
+    /// Makes sure that a fork cannot part this process from the pages that the device is about to
+    /// pin at `range`. `None` says that nothing had to be done.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::PartialPage`] if that would take other data from a child, or [`Error::System`].
+    fn mark_for_fork(&self, range: Range<usize>) -> Result<Option<ForkMark>, Error> {
+        let _ = range;
+        Ok(None)
+    }
+
+    /// Undoes [`mark_for_fork`](Self::mark_for_fork), except on pages that other marks cover.
+    ///
+    /// # Safety
+    ///
+    /// `mark` came from this backend in this process, and the registration that needed it is gone.
+    unsafe fn unmark(&self, mark: ForkMark) {
+        let _ = mark;
+    }
+}
