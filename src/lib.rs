@@ -39,6 +39,7 @@ mod context;
 mod errno;
 mod error;
 mod holdings;
+pub mod intervals;
 mod memory;
 mod mr;
 mod pd;
@@ -62,5 +63,7 @@ pub use pd::Pd;
 pub use port::{Gid, LinkLayer, Mtu, Port, PortState};
 pub use provider::{Provider, Role};
 pub use qp::{Attachment, ConnectOptions, Endpoint, QpControl};
+#[cfg(feature = "linux")]
+pub use sys::linux;
 pub use sys::{Blocks, Contiguity, PageKind};
 pub use table::{Hold, Slot};

@@ -9,11 +9,13 @@
 mod device;
 mod frame;
 mod memory;
+mod netlink;
 mod queue;
 
 pub use device::*;
 pub use frame::*;
 pub use memory::*;
+pub use netlink::*;
 pub use queue::*;
 
 /// Declares wire structs: `struct Name("kernel_name", size) { fields }`.

@@ -4,6 +4,8 @@
 //! system calls; a native driver does so itself. Nothing above [`Syscalls`] knows which.
 
 mod hook;
+#[cfg(feature = "linux")]
+pub mod linux;
 mod pages;
 mod registers;
 

@@ -1,0 +1,290 @@
+//! The backend for Linux's `ib_uverbs`, from Linux 4.14 on. It needs no libc and no heap.
+//!
+//! [`Linux`] is one open uverbs file. [`pages`] and [`process()`] need none, so that a driver
+//! over VFIO can use them too.
+
+mod device;
+mod files;
+mod fork;
+mod marks;
+mod netlink;
+pub mod pages;
+mod placement;
+mod process;
+mod vma;
+
+use core::arch::asm;
+use core::ffi::c_void;
+use core::ops::Range;
+use core::ptr::{self, NonNull};
+use core::time::Duration;
+
+pub use device::{Device, devices};
+pub use fork::{ForkPolicy, Options};
+pub use marks::{MAX_FORK_MARKS, fork_marks};
+pub use process::process;
+pub use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
+use rustix::fs::{Access, AtFlags};
+use rustix::ioctl::{Ioctl, IoctlOutput, Opcode};
+use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::rand::GetRandomFlags;
+use rustix::time::ClockId;
+use rustix::{io, param};
+
+use crate::sys::{Blocks, Driver, ForkMark, Mmio, PageRequest, Pages, RegisterPage, Syscalls};
+use crate::{Errno, Error, Fault, Gid, abi};
+
+/// One open uverbs file.
+///
+/// Its descriptor ([`AsFd`]) is what another process needs to import the context. Whoever holds it
+/// controls every object in the file.
+#[derive(Debug)]
+pub struct Linux {
+    file: OwnedFd,
+    /// The device's directory in sysfs. Held open, it follows a rename and shows a removal.
+    sysfs: OwnedFd,
+    driver: Driver,
+    fork: fork::Protection,
+}
+
+impl Linux {
+    /// Opens the RDMA device of that name, such as `mlx4_0`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NoDevice`], or [`Error::System`] if it cannot be opened.
+    pub fn open(name: &str) -> Result<Self, Error> {
+        Self::open_with(name, Options::default())
+    }
+
+    /// Like [`open`](Self::open), with a choice of fork protection.
+    ///
+    /// # Errors
+    ///
+    /// As for [`open`](Self::open).
+    pub fn open_with(name: &str, options: Options) -> Result<Self, Error> {
+        let device = device::find(|device| device.name() == name)?.ok_or(Error::NoDevice)?;
+        Self::from_fd_with(device.open()?, options)
+    }
+
+    /// Takes over an open uverbs file, such as one that was inherited or came over a socket.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if it is not the uverbs file of a present device, or [`Error::System`].
+    pub fn from_fd(file: OwnedFd) -> Result<Self, Error> {
+        Self::from_fd_with(file, Options::default())
+    }
+
+    /// Like [`from_fd`](Self::from_fd), with a choice of fork protection.
+    ///
+    /// # Errors
+    ///
+    /// As for [`from_fd`](Self::from_fd).
+    pub fn from_fd_with(file: OwnedFd, options: Options) -> Result<Self, Error> {
+        let device = device::behind(file.as_fd())?;
+        let (sysfs, driver) = (device.open_sysfs()?, device.driver(file.as_fd()));
+        // From here on `Syscalls::process` cannot fail.
+        process()?;
+        Ok(Self { file, sysfs, driver, fork: options.into() })
+    }
+
+    /// Whether registered memory is kept out of forked children, by choice or because this kernel
+    /// needs it.
+    pub fn marks_for_fork(&self) -> bool {
+        self.fork.marks
+    }
+
+    /// Whether the kernel has begun to cut this file off from its device.
+    fn is_disassociated(&self) -> bool {
+        // Unlike a command, this works in every process and on every kernel. No driver has such a
+        // page, and the core answers EIO before it asks the driver.
+        let nowhere = RegisterPage { index: u32::MAX.into(), writable: false };
+        // SAFETY: just mapped, and dropped at once.
+        let outcome = self.map(nowhere).map(|page| unsafe { self.unmap(&page) });
+        outcome.is_err_and(|fault| fault.errno == Errno::EIO)
+    }
+}
+
+impl AsFd for Linux {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+// SAFETY: `file` is a uverbs file, so it is Linux that carries out the commands.
+unsafe impl Syscalls for Linux {
+    type Registers = Mmio;
+
+    fn driver(&self) -> Driver {
+        self.driver
+    }
+
+    fn page_size(&self) -> usize {
+        param::page_size()
+    }
+
+    unsafe fn write(&self, frame: &[u8]) -> Result<(), Fault> {
+        let outcome = io::write(&self.file, frame);
+        // rustix tells the compiler that `write` changes no memory. This one stores a reply.
+        // SAFETY: no instructions.
+        unsafe { asm!("", options(nostack, preserves_flags)) };
+        outcome.map(drop).map_err(fault)
+    }
+
+    unsafe fn ioctl(&self, frame: &mut [u8]) -> Result<(), Fault> {
+        // SAFETY: the caller's contract.
+        unsafe { ioctl(self.as_fd(), abi::VERBS_IOCTL, frame) }.map(drop).map_err(fault)
+    }
+
+    fn map(&self, page: RegisterPage) -> Result<Mmio, Fault> {
+        let len = self.page_size();
+        let offset = page.index.checked_mul(len as u64).ok_or(Errno::EINVAL)?;
+        let mut rights = ProtFlags::READ;
+        rights.set(ProtFlags::WRITE, page.writable);
+        // SAFETY: the kernel picks an unused address.
+        let base =
+            unsafe { mm::mmap(ptr::null_mut(), len, rights, MapFlags::SHARED, self, offset) };
+        Ok(Mmio::new(NonNull::new(base.map_err(fault)?.cast()).ok_or(Errno::ENOMEM)?))
+    }
+
+    unsafe fn unmap(&self, registers: &Mmio) {
+        let page = NonNull::slice_from_raw_parts(registers.base(), self.page_size());
+        // SAFETY: the caller's contract.
+        unsafe { placement::unmap(page) }
+    }
+
+    fn allocate(&self, request: &PageRequest) -> Result<Pages, Error> {
+        let pages = pages::allocate(request)?;
+        if let Err(error) = self.fork.cover_allocation(&pages) {
+            // SAFETY: nothing has seen them.
+            unsafe { pages::free(pages) };
+            return Err(error);
+        }
+        Ok(pages)
+    }
+
+    fn blocks(&self, pages: &Pages) -> Result<Blocks, Error> {
+        pages::blocks(pages)
+    }
+
+    unsafe fn free(&self, pages: Pages) {
+        // SAFETY: the caller's contract.
+        unsafe { pages::free(pages) }
+    }
+
+    unsafe fn abandon(&self, pages: Pages) {
+        // SAFETY: the CPU is done with the addresses, and the kernel's pin holds the memory.
+        unsafe { pages::free(pages) }
+    }
+
+    fn now(&self) -> Duration {
+        now()
+    }
+
+    fn relax(&self) {
+        rustix::thread::sched_yield();
+    }
+
+    fn nonce(&self) -> Result<u64, Error> {
+        random()
+    }
+
+    fn gid(&self, port: u8, index: u8) -> Result<Gid, Fault> {
+        device::gid(self.sysfs.as_fd(), port, index)
+    }
+
+    fn is_gone(&self) -> bool {
+        // The kernel cuts the file off first, then destroys its objects, and only then empties the
+        // directory. The second test is for a directory that went with a network namespace.
+        let attribute =
+            rustix::fs::accessat(&self.sysfs, "node_type", Access::EXISTS, AtFlags::empty());
+        attribute == Err(io::Errno::NOENT) && self.is_disassociated()
+    }
+
+    fn share(&self) -> Result<Self, Fault> {
+        let dup = |descriptor| io::fcntl_dupfd_cloexec(descriptor, 0).map_err(fault);
+        Ok(Self { file: dup(&self.file)?, sysfs: dup(&self.sysfs)?, ..*self })
+    }
+
+    unsafe fn close(&self, descriptor: u32) {
+        // SAFETY: the caller's contract.
+        unsafe { io::close(descriptor.cast_signed()) }
+    }
+
+    fn pin_limit(&self) -> Option<u64> {
+        process::pin_limit()
+    }
+
+    fn process(&self) -> u64 {
+        process().unwrap_or_default()
+    }
+
+    fn mark_for_fork(&self, range: Range<usize>) -> Result<Option<ForkMark>, Error> {
+        self.fork.mark(range)
+    }
+
+    unsafe fn unmark(&self, mark: ForkMark) {
+        fork::unmark(mark);
+    }
+}
+
+fn fault(errno: io::Errno) -> Fault {
+    Errno(errno.raw_os_error() as u16).into()
+}
+
+/// For `map_err`: the error of a failed `action`.
+fn failed_to(action: &'static str) -> impl Fn(io::Errno) -> Error {
+    move |errno| Error::System { action, fault: fault(errno) }
+}
+
+/// The error of a failed `action`, with what to do about it.
+fn advising(action: &'static str, errno: io::Errno, advice: Option<&'static str>) -> Error {
+    Error::System { action, fault: Fault { advice, ..fault(errno) } }
+}
+
+fn now() -> Duration {
+    rustix::time::clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
+}
+
+fn random() -> Result<u64, Error> {
+    let mut bytes = [0; 8];
+    // A request this small is never cut short.
+    io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, GetRandomFlags::empty()))
+        .map_err(failed_to("get random bytes"))?;
+    Ok(u64::from_ne_bytes(bytes))
+}
+
+/// Runs an ioctl that reads and writes `argument`, and returns its result.
+///
+/// # Safety
+///
+/// `argument` is what `opcode` takes on this file, and what the call does is the caller's to allow.
+unsafe fn ioctl<T: ?Sized>(
+    file: BorrowedFd<'_>,
+    opcode: Opcode,
+    argument: &mut T,
+) -> io::Result<IoctlOutput> {
+    struct Call(Opcode, *mut c_void);
+
+    // SAFETY: it owns up to changing memory, and takes nothing from the pointer.
+    unsafe impl Ioctl for Call {
+        type Output = IoctlOutput;
+        const IS_MUTATING: bool = true;
+
+        fn opcode(&self) -> Opcode {
+            self.0
+        }
+
+        fn as_ptr(&mut self) -> *mut c_void {
+            self.1
+        }
+
+        unsafe fn output_from_ptr(out: IoctlOutput, _: *mut c_void) -> io::Result<IoctlOutput> {
+            Ok(out)
+        }
+    }
+
+    // SAFETY: the caller's contract.
+    unsafe { rustix::ioctl::ioctl(file, Call(opcode, ptr::from_mut(argument).cast())) }
+}
