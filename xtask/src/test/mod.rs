@@ -11,7 +11,7 @@ use crate::guest::{self, Guest, Kernel};
 use crate::{cargo, debian};
 
 /// What the tests that compile C need.
-const HOST_PACKAGES: &[&str] = &["gcc", "libc6-dev", "linux-libc-dev"];
+const HOST_PACKAGES: &[&str] = &["gcc", "libc6-dev", "libibverbs-dev", "linux-libc-dev"];
 /// rdma-core's Python suite and the bindings that it is written on.
 const SUITE_PACKAGES: &[&str] = &["python3-pyverbs", "rdma-core"];
 
