@@ -171,7 +171,7 @@ codes! {
         NoLocalMemory = 0x22,
         /// The management packet was discarded.
         BadPacket = 0x30,
-        /// The CQ holds more entries than its new size.
+        /// A CQ holds more entries than its new size, or a port lacks buffers for its lanes.
         BadSize = 0x40,
         /// The command needs a multi-function device.
         NeedsMultiFunction = 0x50,

@@ -147,7 +147,7 @@ bit_fields! {
         change_lanes, set_change_lanes: bool = settings[21..22];
         /// The largest MTU to offer is 128 times 2 to this power.
         mtu, set_mtu: u8 = settings[12..16];
-        /// How many virtual lanes to offer. Too many for the MTU gives `ExceedsLimit`.
+        /// How many virtual lanes to offer. Too many for the MTU gives `BadSize`.
         lanes, set_lanes: u8 = settings[4..8];
         /// Whether to clear the count of Q_Key violations.
         reset_qkey_violations, set_reset_qkey_violations: bool = settings[0..1];

@@ -32,7 +32,7 @@ fn set_infiniband(port: &mut Port, command: &Command) -> Result<(), Status> {
     let mtu = if wanted.change_mtu() { wanted.mtu() } else { port.mtu };
     ensure((1..=MAX_MTU).contains(&mtu), Status::BadParameter)?;
     let lanes_fit = wanted.lanes() <= MAX_LANES << (MAX_MTU - mtu);
-    ensure(lanes_fit || !wanted.change_lanes(), Status::ExceedsLimit)?;
+    ensure(lanes_fit || !wanted.change_lanes(), Status::BadSize)?;
     if wanted.reset_qkey_violations() {
         port.qkey_violations = 0;
     }
