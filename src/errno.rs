@@ -26,7 +26,9 @@ errnos! {
     EPERM = 1, "not permitted";
     ENOENT = 2, "no such file or object";
     EIO = 5, "device error";
+    ENXIO = 6, "device not ready";
     E2BIG = 7, "request too large";
+    EBADF = 9, "bad descriptor or resource";
     EAGAIN = 11, "not ready";
     ENOMEM = 12, "out of memory or table entries";
     EACCES = 13, "access denied";
@@ -34,6 +36,7 @@ errnos! {
     EBUSY = 16, "still in use";
     ENODEV = 19, "no such device";
     EINVAL = 22, "invalid argument";
+    ENFILE = 23, "table overflow";
     ENOTTY = 25, "no such ioctl";
     ENOSPC = 28, "request or reply too short";
     EPROTONOSUPPORT = 93, "no such method";

@@ -3,7 +3,9 @@
 #![no_std]
 
 pub mod abi;
+mod barrier;
 pub mod hw;
+pub mod native;
 mod provider;
 
 pub use provider::Mlx4;

@@ -13,6 +13,7 @@ mod fabric;
 mod firmware;
 mod hooks;
 mod host;
+mod platform;
 mod violation;
 
 pub use card::pci::BAR_SIZES;
@@ -21,4 +22,5 @@ pub use config::{Config, Link, PortConfig};
 pub use fabric::{Execution, Fabric};
 pub use hooks::{Command, Reply, Verdict};
 pub use host::{DmaFault, Host};
+pub use platform::{Options, SimCard, SimHost, SimPlatform, SimRegisters};
 pub use violation::{Table, Violation};

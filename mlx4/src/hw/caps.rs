@@ -162,7 +162,10 @@ layout! {
         _reserved8[4],
         /// The size of ICM's address space.
         0xa0 => max_icm_size: U64,
-        _reserved9[25],
+        _reserved9[8],
+        /// Whether there is a `MadDemux` command.
+        0xb0 => demux: U32,
+        _reserved11[13],
         /// Whether user space may map the clock.
         0xc1 => clock: u8,
         _reserved10[62],
@@ -241,6 +244,8 @@ bit_fields! {
         has_flow_steering, set_has_flow_steering: bool = steering[15..16];
         /// The most QPs that one steering rule can have.
         max_qps_per_rule, set_max_qps_per_rule: u8 = steering[0..8];
+        /// Whether there is a `MadDemux` command.
+        has_mad_demux, set_has_mad_demux: bool = demux[0..1];
         /// Whether user space may map the clock.
         has_user_clock, set_has_user_clock: bool = clock[7..8];
     }

@@ -117,6 +117,9 @@ codes! {
         AttachFlow = 0x65,
         /// Removes the rule whose id is the input.
         DetachFlow = 0x66,
+        /// Reads or sets which management packets the firmware answers by itself. See
+        /// [`QUERY_DEMUX`](super::mad::QUERY_DEMUX).
+        MadDemux = 0x203,
         /// Starts the firmware in its area.
         RunFw = 0xff6,
         /// Unmaps as many ICM pages as the input modifier says, from the address in the input.

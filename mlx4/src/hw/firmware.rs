@@ -42,6 +42,16 @@ layout! {
         _reserved5[167],
     }
 
+    /// The input of `ModStatCfg`.
+    StaticConfig[0x100] {
+        _reserved0[2],
+        /// 1 to take `log_pages`.
+        0x02 => change_page_size: u8,
+        /// log2 of the page size that the firmware's figures assume, less 12.
+        0x03 => log_pages: u8,
+        _reserved1[252],
+    }
+
     /// The output of `QueryAdapter`.
     QueryAdapter[0x100] {
         _reserved0[16],

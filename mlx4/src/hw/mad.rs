@@ -4,6 +4,9 @@ use super::{U16, U32, U64};
 
 /// The opcode modifier of `MadIfc` that skips the management key checks.
 pub const IGNORE_KEYS: u8 = 3;
+/// The opcode modifier of `MadDemux` that returns, for the class in the input modifier, what the
+/// firmware wants to answer. Modifier 0 takes that mailbox and makes it so.
+pub const QUERY_DEMUX: u8 = 2;
 /// The GUIDs in one block of [`Attribute::GuidInfo`].
 pub const GUIDS_PER_BLOCK: usize = 8;
 /// The P_Keys in one block of [`Attribute::PkeyTable`].
@@ -24,7 +27,7 @@ codes! {
         PkeyTable = 0x16,
         /// The virtual lane of each service level.
         SlToVl = 0x17,
-        /// Mellanox's own speeds.
+        /// [`ExtendedPortInfo`].
         ExtendedPortInfo = 0xff90,
     }
 
@@ -91,6 +94,14 @@ layout! {
         /// The port that was asked, and the vendor's OUI.
         0x24 => port_vendor: U32,
         _reserved[24],
+    }
+
+    /// Mellanox's additions to [`PortInfo`].
+    ExtendedPortInfo[0x40] {
+        _reserved0[15],
+        /// Bit 0: what `PortInfo` calls QDR is FDR10.
+        0x0f => active_speed: u8,
+        _reserved1[48],
     }
 
     /// A port's state. The methods unpack the fields that hold several values.

@@ -243,6 +243,8 @@ impl<H: Host> Card<H> {
             WriteMcg => self.write_group(command),
             AttachFlow => self.attach_rule(command),
             DetachFlow => self.detach_rule(command),
+            // The capabilities do not offer it.
+            MadDemux => Err(Status::BadOpcode),
         }
     }
 }

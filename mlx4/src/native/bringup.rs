@@ -1,0 +1,284 @@
+//! Starting the card, step by step, and shutting it down.
+
+use core::ops::Range;
+
+use uverbs::sys::Registers;
+use uverbs::{Errno, Error, Fault};
+
+use super::dma::Area;
+use super::events::{self, EventQueue};
+use super::firmware::{Command, Firmware, MAILBOXES_SIZE};
+use super::hardware::Hardware;
+use super::icm::{Geometry, IcmPlan, LOG_EQS};
+use super::port::{self, Ports};
+use super::table::Numbers;
+use super::translation::Paging;
+use super::{Platform, Profile, Window};
+use crate::hw::caps::{DeviceCaps, Features};
+use crate::hw::command::{NO_OUTPUT, Opcode};
+use crate::hw::firmware::{COMMAND_INTERFACE_REVISION, QueryFw, StaticConfig, bar_index};
+use crate::hw::icm::{HcaFlags, InitHca, MapEntry, PAGE_SHIFT, PAGE_SIZE};
+use crate::hw::mad::{Attribute, NodeInfo};
+use crate::hw::mpt::Mtt;
+use crate::hw::uar;
+
+/// Linux maps blocks of up to 256 KiB.
+const LOG_MAX_BLOCK: u32 = 18;
+/// How many blocks one map command takes. The mailbox holds more, but this is on the stack.
+const MAP_BATCH: usize = 64;
+/// log2 of a cache line of 64 bytes, less 4.
+const LOG_CACHE_LINE: u8 = 2;
+/// Keys, and the numbers of queues and PDs, have room for indices of this many bits.
+const INDEX_BITS: u8 = 24;
+
+/// What bring-up found out and set up.
+pub(super) struct Setup<R> {
+    pub(super) profile: Profile,
+    pub(super) version: u64,
+    pub(super) caps: DeviceCaps,
+    pub(super) node: NodeInfo,
+    pub(super) plan: IcmPlan,
+    pub(super) first: Numbers,
+    pub(super) events: EventQueue<R>,
+    pub(super) ports: Ports,
+}
+
+impl<R> Setup<R> {
+    /// The bytes of UAR pages, which the BlueFlame pages follow.
+    pub(super) fn uar_bytes(&self) -> u64 {
+        uar_count(&self.caps) * uar::PAGE_SIZE as u64
+    }
+
+    pub(super) fn cqe_size(&self) -> u32 {
+        if self.caps.features().contains(Features::CQE_64) { 64 } else { 32 }
+    }
+}
+
+/// Names the step that a fault came from.
+pub(super) fn failed_to(action: &'static str) -> impl Fn(Fault) -> Error {
+    move |fault| Error::System { action, fault }
+}
+
+impl<R: Registers> Hardware<R> {
+    /// Takes a card that was just reset to where its ports are open.
+    pub(super) fn start(
+        &mut self,
+        platform: &impl Platform<Registers = R>,
+        profile: &Profile,
+    ) -> Result<Setup<R>, Error> {
+        let version = self.start_firmware(platform)?;
+        let caps: DeviceCaps =
+            (self.firmware.query(platform, Command::new(Opcode::QueryDevCap, 0)))
+                .map_err(failed_to("query the card's limits"))?;
+        let geometry = Geometry::of(&caps);
+        let plan = IcmPlan::new(profile, &geometry);
+        let first = first_numbers(profile, &caps, &geometry)?;
+        check_card(platform, &caps, &plan)?;
+        let ports = Ports::choose(platform, &mut self.firmware, profile, &caps)?;
+
+        self.map_icm(platform, &plan).map_err(failed_to("give the card its context memory"))?;
+        self.init_hca(platform, &caps, &plan).map_err(failed_to("initialise the card"))?;
+        let events = (self.start_events(platform, profile, &caps, &plan, geometry.reserved_mtts))
+            .map_err(failed_to("create the event queue"))?;
+        let node = port::read_attribute(platform, &mut self.firmware, 1, Attribute::NodeInfo, 0)
+            .map_err(failed_to("read the card's identity"))?;
+        ports.open(platform, &mut self.firmware, &caps).map_err(failed_to("open the ports"))?;
+        Ok(Setup { profile: *profile, version, caps, node, plan, first, events, ports })
+    }
+
+    /// Undoes [`start`](Self::start), once every object is destroyed.
+    pub(super) fn stop(&mut self, platform: &impl Platform, setup: &Setup<R>) -> Result<(), Fault> {
+        let mut run = |command| self.firmware.run(platform, command).map(drop);
+        for port in setup.ports.iter() {
+            run(Command::new(Opcode::ClosePort, port.number.into()))?;
+        }
+        run(setup.events.route(false))?;
+        run(Command::new(Opcode::Hw2SwEq, setup.events.number.into()).variant(NO_OUTPUT))?;
+        run(Command::new(Opcode::CloseHca, 0))?;
+        for table in setup.plan.tables() {
+            let pages = (table.len >> PAGE_SHIFT) as u32;
+            run(Command::new(Opcode::UnmapIcm, pages).immediate(table.address))?;
+        }
+        run(Command::new(Opcode::UnmapIcmAux, 0))?;
+        run(Command::new(Opcode::UnmapFa, 0))
+    }
+
+    /// Returns the firmware's version, as Linux packs it.
+    fn start_firmware(&mut self, platform: &impl Platform<Registers = R>) -> Result<u64, Error> {
+        let failed = failed_to("start the firmware");
+        self.firmware.mailboxes = Area::new(platform, MAILBOXES_SIZE).map_err(&failed)?;
+        let about: QueryFw =
+            self.firmware.query(platform, Command::new(Opcode::QueryFw, 0)).map_err(&failed)?;
+        self.load_firmware(platform, &about).map_err(&failed)?;
+        let parts = [about.major, about.minor, about.subminor];
+        Ok(parts.iter().fold(0, |version, part| version << 16 | u64::from(part.get())))
+    }
+
+    fn load_firmware(
+        &mut self,
+        platform: &impl Platform<Registers = R>,
+        about: &QueryFw,
+    ) -> Result<(), Fault> {
+        if about.command_revision != COMMAND_INTERFACE_REVISION {
+            let advice = "the firmware has an unknown command interface; update it";
+            return Err(Fault::advising(Errno::ENODEV, advice));
+        }
+        let firmware = &mut self.firmware;
+        let len = u64::from(about.area_pages.get()) << PAGE_SHIFT;
+        self.firmware_area = Area::new(platform, len)?;
+        map(platform, firmware, Opcode::MapFa, &self.firmware_area, 0..len, None)?;
+        firmware.run(platform, Command::new(Opcode::RunFw, 0))?;
+
+        firmware.error_buffer = Some(platform.registers(Window {
+            bar: bar_index(about.error_buffer_bar),
+            offset: about.error_buffer_offset.get() as usize & !3,
+            len: size_of::<u32>(),
+            write_combining: false,
+        })?);
+        // The flash may have set another page size for the figures that follow. Firmware without
+        // this command has not, so Linux goes on when it fails.
+        let config = StaticConfig { change_page_size: 1, log_pages: 0, ..StaticConfig::ZERO };
+        let _optional =
+            firmware.run(platform, Command::new(Opcode::ModStatCfg, 0).mailbox(&config));
+        firmware.check_health(platform)
+    }
+
+    fn map_icm(&mut self, platform: &impl Platform, plan: &IcmPlan) -> Result<(), Fault> {
+        let firmware = &mut self.firmware;
+        let set_size = Command::new(Opcode::SetIcmSize, 0).immediate(plan.address_space);
+        let aux_len = firmware.run(platform, set_size)?.saturating_mul(PAGE_SIZE as u64);
+        self.aux = Area::new(platform, aux_len)?;
+        map(platform, firmware, Opcode::MapIcmAux, &self.aux, 0..aux_len, None)?;
+
+        self.icm = Area::new(platform, plan.backed)?;
+        plan.tables().try_for_each(|table| {
+            let part = table.offset..table.offset + table.len;
+            map(platform, firmware, Opcode::MapIcm, &self.icm, part, Some(table.address))
+        })
+    }
+
+    fn init_hca(
+        &mut self,
+        platform: &impl Platform,
+        caps: &DeviceCaps,
+        plan: &IcmPlan,
+    ) -> Result<(), Fault> {
+        let mut hca = InitHca { version: InitHca::VERSION, ..InitHca::ZERO };
+        let mut flags = HcaFlags::UD_PORT_CHECK;
+        flags.set(HcaFlags::BIG_ENDIAN_HOST, cfg!(target_endian = "big"));
+        hca.set_hca_flags(flags);
+        hca.set_has_cache_line(true);
+        hca.set_log_cache_line(LOG_CACHE_LINE);
+        hca.set_cqe_64(caps.features().contains(Features::CQE_64));
+        hca.set_windows(caps.features().contains(Features::MEMORY_WINDOWS));
+        hca.log_uars = uar_count(caps).trailing_zeros() as u8;
+        plan.describe(caps, &mut hca);
+        self.firmware.run(platform, Command::new(Opcode::InitHca, 0).mailbox(&hca)).map(drop)
+    }
+
+    fn start_events(
+        &mut self,
+        platform: &impl Platform<Registers = R>,
+        profile: &Profile,
+        caps: &DeviceCaps,
+        plan: &IcmPlan,
+        first_mtt: u64,
+    ) -> Result<EventQueue<R>, Fault> {
+        let queue = EventQueue::new(platform, profile, events::first_free(caps) as u8)?;
+        self.event_ring = Area::new(platform, events::ring_size(profile))?;
+        let paging = Paging::new(
+            platform,
+            self.event_ring.pin,
+            self.event_ring.part(0..events::ring_size(profile)),
+            0,
+        );
+        paging.write(platform, &mut self.icm, plan, first_mtt as u32);
+
+        let context = queue.context(paging.buffer_pages(first_mtt as u32));
+        let hand_over = Command::new(Opcode::Sw2HwEq, queue.number.into()).mailbox(&context);
+        self.firmware.run(platform, hand_over)?;
+        self.firmware.run(platform, queue.route(true))?;
+        Ok(queue)
+    }
+}
+
+fn uar_count(caps: &DeviceCaps) -> u64 {
+    const LOG_UARS_PER_MIB: u8 = 8;
+    1 << (caps.log_uar_mib() + LOG_UARS_PER_MIB).min(INDEX_BITS)
+}
+
+/// The first number of each kind that is not the firmware's, if the profile fits behind them.
+fn first_numbers(
+    profile: &Profile,
+    caps: &DeviceCaps,
+    geometry: &Geometry,
+) -> Result<Numbers, Error> {
+    let fit = |what, count: u32, first: u64, end: u64| {
+        Error::check_limit(what, count.into(), end.saturating_sub(first)).map(|()| first as u32)
+    };
+    let end = |log_max: u8| 1 << log_max.min(INDEX_BITS);
+    let first_uar = uar::FIRST_QUEUE_UAR.max(caps.reserved_uars().into());
+    let first_mtt = geometry.reserved_mtts + events::mtt_entries(profile);
+    Ok(Numbers {
+        uar: fit("Profile::files", profile.files, first_uar.into(), uar_count(caps))?,
+        pd: fit("Profile::pds", profile.pds, caps.reserved_pds().into(), end(caps.log_max_pds()))?,
+        cq: fit("Profile::cqs", profile.cqs, geometry.reserved_cqs, end(caps.log_max_cqs()))?,
+        qp: fit("Profile::qps", profile.qps, geometry.reserved_qps, end(caps.log_max_qps()))?,
+        mpt: fit(
+            "Profile::regions",
+            profile.regions,
+            geometry.reserved_mpts,
+            end(caps.log_max_mpts()),
+        )?,
+        mtt: fit("Profile::mtt_entries", profile.mtt_entries, first_mtt, 1 << 31)?,
+    })
+}
+
+fn check_card(platform: &impl Platform, caps: &DeviceCaps, plan: &IcmPlan) -> Result<(), Error> {
+    let eqs = 1 << caps.log_max_eqs().min(LOG_EQS);
+    let impossible = if u32::from(caps.log_min_page()) > platform.page_size().trailing_zeros() {
+        "smallest page"
+    } else if usize::from(caps.entry_sizes.mtt.get()) != size_of::<Mtt>() {
+        "MTT entry size"
+    } else if plan.tables().any(|table| table.len == 0) {
+        "context size"
+    } else if events::first_free(caps) >= eqs.min(1 << u8::BITS) {
+        "number of reserved event queues"
+    } else {
+        let what = "the profile's context address space";
+        return Error::check_limit(what, plan.address_space, caps.max_icm_size.get());
+    };
+    Err(Error::WildReply(impossible))
+}
+
+/// Hands part of an area to the firmware, in blocks that are aligned to their size on the bus and in ICM.
+fn map<R: Registers>(
+    platform: &impl Platform,
+    firmware: &mut Firmware<R>,
+    opcode: Opcode,
+    area: &Area,
+    part: Range<u64>,
+    mut icm_address: Option<u64>,
+) -> Result<(), Fault> {
+    let mut batch = heapless::Vec::<MapEntry, MAP_BATCH>::new();
+    let mut flush = |batch: &mut heapless::Vec<_, _>| {
+        let command = Command::new(opcode, batch.len() as u32).mailbox(batch.as_slice());
+        firmware.run(platform, command).map(|_| batch.clear())
+    };
+    for mut run in area.pin.runs(platform, area.part(part)) {
+        while run.len >= PAGE_SIZE {
+            if batch.is_full() {
+                flush(&mut batch)?;
+            }
+            let target = icm_address.unwrap_or(0);
+            let alignment = (run.bus_address | target).trailing_zeros();
+            let shift = alignment.min(run.len.ilog2()).clamp(PAGE_SHIFT, LOG_MAX_BLOCK);
+            let _has_room =
+                batch.push(MapEntry::new(target, run.bus_address, (shift - PAGE_SHIFT) as u8));
+            icm_address = icm_address.map(|address| address + (1 << shift));
+            run.bus_address = run.bus_address.wrapping_add(1 << shift);
+            run.len -= 1 << shift;
+        }
+    }
+    if batch.is_empty() { Ok(()) } else { flush(&mut batch) }
+}

@@ -1,0 +1,207 @@
+//! A running card.
+
+use core::marker::PhantomData;
+use core::time::Duration;
+
+use spin::mutex::SpinMutex;
+use uverbs::{Error, Fault, PortState};
+use zerocopy::TryFromBytes;
+
+use super::bringup::{Setup, failed_to};
+use super::firmware::Command;
+use super::hardware::Hardware;
+use super::list::NONE;
+use super::table::{Kind, Object, OpenFile, Table};
+use super::{Event, File, Platform, Profile, Slot};
+
+/// How long to leave a port alone between two looks at it.
+const PORT_POLL: Duration = Duration::from_millis(10);
+
+/// A ConnectX-3 that this driver owns and has brought up. Dropping it shuts it down.
+///
+/// Its files may be used from any number of threads. Commands take turns on a spin lock; the data
+/// path takes no lock.
+pub struct Card<'slots, P: Platform> {
+    shared: Shared<P>,
+    slots: PhantomData<&'slots mut [Slot]>,
+}
+
+/// What a card's files share.
+pub(super) struct Shared<P: Platform> {
+    pub(super) platform: P,
+    state: SpinMutex<State<P::Registers>>,
+}
+
+struct State<R> {
+    hardware: Hardware<R>,
+    setup: Setup<R>,
+    table: Table,
+    is_closed: bool,
+}
+
+/// The card, while its lock is held.
+pub(super) struct Driver<'a, P: Platform> {
+    pub(super) platform: &'a P,
+    pub(super) hardware: &'a mut Hardware<P::Registers>,
+    pub(super) setup: &'a mut Setup<P::Registers>,
+    pub(super) table: &'a mut Table,
+}
+
+impl<'slots, P: Platform> Card<'slots, P> {
+    /// Claims the card, resets it, starts its firmware and opens its ports. Their links come up in
+    /// the background: see [`wait_for_port`](Self::wait_for_port).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::System`] names the step that failed. [`Error::OverLimit`] and [`Error::Invalid`] say
+    /// what is wrong with the profile or the slots. The card has then been given back, and all of
+    /// its memory freed.
+    pub fn open(platform: P, profile: &Profile, slots: &'slots mut [Slot]) -> Result<Self, Error> {
+        Error::check_limit(
+            "the number of slots that the profile needs",
+            profile.slots() as u64,
+            slots.len() as u64,
+        )?;
+        let (slots, _surplus) = slots.split_at_mut(profile.slots());
+        let mut hardware =
+            Hardware::claim(&platform, profile).map_err(failed_to("claim the card"))?;
+        let function = &hardware.firmware.function;
+        let started = function.reset(&platform).map_err(failed_to("reset the card"));
+        let started = started.and_then(|()| {
+            hardware.firmware.function.allow_dma(&platform);
+            hardware.start(&platform, profile).inspect_err(|_| {
+                // One reset undoes every step, whichever failed and however.
+                hardware.firmware.halt(&platform, "bring-up failed");
+            })
+        });
+        // SAFETY: the card was halted, or never started.
+        let setup = started.inspect_err(|_| unsafe { hardware.release(&platform) })?;
+        // SAFETY: the card borrows the slots, and owns the table.
+        let table = unsafe { Table::new(slots, profile, &setup.first) };
+        let state = SpinMutex::new(State { hardware, setup, table, is_closed: false });
+        Ok(Self { shared: Shared { platform, state }, slots: PhantomData })
+    }
+
+    /// Opens a file, as opening the device node would under Linux. It has its own handles and its
+    /// own doorbell page.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::System`] if [`Profile::files`] are open, or the card has failed.
+    pub fn file(&self) -> Result<File<'_, P>, Error> {
+        let handle = self.shared.lock(|driver| {
+            driver.check_health()?;
+            let handle = driver.table.vacancy(Kind::File)?;
+            driver.table.insert(NONE, handle, Object::File(OpenFile::NEW));
+            Ok(handle)
+        });
+        Ok(File::new(&self.shared, handle.map_err(failed_to("open a file"))?))
+    }
+
+    /// Waits until a port, counted from 1, carries traffic. A link takes some seconds to train, and
+    /// an InfiniBand port then needs a subnet manager's visit.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::PortDown`], which says what to check, or [`Error::System`].
+    pub fn wait_for_port(&self, number: u8, timeout: Duration) -> Result<(), Error> {
+        let platform = self.platform();
+        let deadline = platform.now().saturating_add(timeout);
+        loop {
+            let (link, reply) = (self.shared)
+                .lock(|driver| {
+                    Ok((driver.setup.ports.get(number)?.link, driver.query_port(number)?))
+                })
+                .map_err(failed_to("query the port"))?;
+            let state = PortState::try_read_from_bytes(&[reply.state]).unwrap_or(PortState::Down);
+            if matches!(state, PortState::Active | PortState::ActiveDefer) {
+                return Ok(());
+            }
+            if platform.now() >= deadline {
+                return Err(Error::PortDown { port: number, state, link });
+            }
+            platform.delay(PORT_POLL);
+        }
+    }
+
+    /// The oldest of the last 32 events that has not been taken yet.
+    pub fn next_event(&self) -> Option<Event> {
+        self.shared.lock(|driver| driver.setup.events.pop())
+    }
+
+    /// How much of the platform's memory the driver holds for itself and the firmware.
+    pub fn dma_bytes(&self) -> usize {
+        self.shared.lock(|driver| driver.hardware.dma_bytes())
+    }
+
+    /// The platform that the card was opened on.
+    pub fn platform(&self) -> &P {
+        &self.shared.platform
+    }
+
+    /// Shuts the card down, frees its memory and lets another driver claim it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::System`] if the firmware refused a step or had failed before. The card was reset
+    /// instead, and the outcome is the same.
+    pub fn close(mut self) -> Result<(), Error> {
+        self.shut_down().map_err(failed_to("shut the card down cleanly"))
+    }
+
+    fn shut_down(&mut self) -> Result<(), Fault> {
+        if core::mem::replace(&mut self.shared.state.get_mut().is_closed, true) {
+            return Ok(());
+        }
+        self.shared.lock(|driver| {
+            // Only forgotten files can be left.
+            (0..driver.setup.profile.files).for_each(|file| driver.close_file(file));
+            let Driver { platform, hardware, setup, .. } = driver;
+            let outcome = hardware.stop(*platform, setup).inspect_err(|_| {
+                hardware.firmware.halt(*platform, "shutdown failed");
+            });
+            // SAFETY: the firmware was shut down or halted.
+            unsafe { hardware.release(*platform) };
+            outcome
+        })
+    }
+}
+
+impl<P: Platform> Drop for Card<'_, P> {
+    fn drop(&mut self) {
+        let _freed_either_way = self.shut_down();
+    }
+}
+
+impl<P: Platform> Shared<P> {
+    pub(super) fn lock<T>(&self, work: impl FnOnce(&mut Driver<P>) -> T) -> T {
+        let mut state = self.state.lock();
+        let State { hardware, setup, table, .. } = &mut *state;
+        let mut driver = Driver { platform: &self.platform, hardware, setup, table };
+        let was_running = driver.poll_events();
+        let result = work(&mut driver);
+        if was_running && driver.hardware.firmware.is_halted() {
+            driver.forget_objects();
+        }
+        result
+    }
+}
+
+impl<P: Platform> Driver<'_, P> {
+    pub(super) fn run(&mut self, command: Command) -> Result<(), Fault> {
+        self.hardware.firmware.run(self.platform, command).map(drop)
+    }
+
+    pub(super) fn check_health(&mut self) -> Result<(), Fault> {
+        self.hardware.firmware.check_health(self.platform)
+    }
+
+    /// Returns whether the card is running.
+    fn poll_events(&mut self) -> bool {
+        let is_running = !self.hardware.firmware.is_halted();
+        if is_running {
+            self.setup.events.drain(&self.hardware.event_ring);
+        }
+        is_running
+    }
+}

@@ -1,0 +1,137 @@
+//! The event queue. It is never armed: the driver drains it whenever it is called.
+
+use uverbs::Fault;
+use uverbs::sys::Registers;
+
+use super::dma::Area;
+use super::firmware::Command;
+use super::{Platform, Profile, Window};
+use crate::barrier;
+use crate::hw::caps::DeviceCaps;
+use crate::hw::command::Opcode;
+use crate::hw::eq::{EqContext, EqState, Eqe, EventType, UNMAP_EVENTS};
+use crate::hw::icm::{BufferPages, PAGE_SIZE};
+use crate::hw::registers::UAR_BAR;
+use crate::hw::{MASK_24, U16, uar};
+
+/// What Linux allows for events that no queue accounts for.
+const SPARE_ENTRIES: u64 = 384;
+/// How many events are kept for [`Card::next_event`](super::Card::next_event).
+const BACKLOG: usize = 32;
+
+const ROUTED: [EventType; 12] = [
+    EventType::PathMigrated,
+    EventType::Established,
+    EventType::SqDrained,
+    EventType::CqError,
+    EventType::QpFatal,
+    EventType::PathMigrationFailed,
+    EventType::PortChange,
+    EventType::QpInvalidRequest,
+    EventType::QpAccessError,
+    EventType::SrqFatal,
+    EventType::LastWqeReached,
+    EventType::SrqLimit,
+];
+
+/// Something that the card reported.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Event {
+    /// What happened.
+    pub kind: EventType,
+    /// The number of the port, QP, CQ or SRQ that it happened to.
+    pub number: u32,
+}
+
+/// Room for every queue to report twice between two calls of the driver.
+const fn entries(profile: &Profile) -> u64 {
+    (SPARE_ENTRIES + 2 * (profile.cqs as u64 + profile.qps as u64)).next_power_of_two()
+}
+
+pub(super) const fn ring_size(profile: &Profile) -> u64 {
+    entries(profile) * size_of::<Eqe>() as u64
+}
+
+/// The most MTT entries that the ring can need.
+pub(super) const fn mtt_entries(profile: &Profile) -> u64 {
+    ring_size(profile).div_ceil(PAGE_SIZE as u64)
+}
+
+/// The first EQ that is not the firmware's. A reserved UAR takes its EQs' doorbells with it.
+pub(super) fn first_free(caps: &DeviceCaps) -> u32 {
+    (u32::from(caps.reserved_uars()) * uar::EQS_PER_UAR as u32).max(1 << caps.log_reserved_eqs())
+}
+
+pub(super) struct EventQueue<R> {
+    pub(super) number: u8,
+    entries: u32,
+    consumed: u32,
+    doorbell: R,
+    backlog: heapless::Deque<Event, BACKLOG>,
+}
+
+impl<R: Registers> EventQueue<R> {
+    pub(super) fn new(
+        platform: &impl Platform<Registers = R>,
+        profile: &Profile,
+        number: u8,
+    ) -> Result<Self, Fault> {
+        let offset = uar::eq_doorbell_offset(number);
+        let window = Window { bar: UAR_BAR, offset, len: size_of::<u32>(), write_combining: false };
+        Ok(Self {
+            number,
+            entries: entries(profile) as u32,
+            consumed: 0,
+            doorbell: platform.registers(window)?,
+            backlog: heapless::Deque::new(),
+        })
+    }
+
+    pub(super) fn context(&self, pages: BufferPages) -> EqContext {
+        let log_size = self.entries.trailing_zeros() as u8;
+        let mut context = EqContext { log_size, pages, ..EqContext::ZERO };
+        context.set_state(EqState::Fired as u8);
+        context
+    }
+
+    /// The command that starts or stops sending asynchronous events here.
+    pub(super) fn route(&self, on: bool) -> Command<'static> {
+        let mask = ROUTED.iter().fold(0, |mask, &event| mask | 1 << event as u8);
+        let stop = if on { 0 } else { UNMAP_EVENTS };
+        Command::new(Opcode::MapEq, stop | u32::from(self.number)).immediate(mask)
+    }
+
+    /// Moves events from the ring to the backlog, from which the oldest fall out.
+    pub(super) fn drain(&mut self, ring: &Area) {
+        let before = self.consumed;
+        for _ in 0..self.entries {
+            let Some(eqe) = self.next_entry(ring) else { break };
+            self.consumed = self.consumed.wrapping_add(1);
+            let Some(kind) = EventType::from_raw(eqe.event_type) else { continue };
+            let number =
+                if kind == EventType::PortChange { eqe.port().into() } else { eqe.number() };
+            if self.backlog.is_full() {
+                self.backlog.pop_front();
+            }
+            let _has_room = self.backlog.push_back(Event { kind, number });
+        }
+        if self.consumed != before {
+            // SAFETY: the window is the doorbell, and those entries have been read.
+            unsafe { self.doorbell.write32(0, (self.consumed & MASK_24).to_be()) };
+        }
+    }
+
+    pub(super) fn pop(&mut self) -> Option<Event> {
+        self.backlog.pop_front()
+    }
+
+    fn next_entry(&self, ring: &Area) -> Option<Eqe> {
+        let offset = (self.consumed & self.entries.wrapping_sub(1)) as usize * size_of::<Eqe>();
+        let ownership: U16 = ring.read(offset + core::mem::offset_of!(Eqe, ownership));
+        let odd_lap = self.consumed & self.entries != 0;
+        (Eqe { ownership, ..Eqe::ZERO }.owner() == odd_lap).then(|| {
+            barrier::from_device();
+            ring.read(offset)
+        })
+    }
+}

@@ -1,0 +1,151 @@
+//! An open file of a card: the native backend's side of the seam.
+
+use core::sync::atomic::{AtomicU64, Ordering};
+use core::time::Duration;
+
+use uverbs::abi::DriverId;
+use uverbs::command::decode::{self, Call};
+use uverbs::sys::{Blocks, Driver, PageRequest, Pages, RegisterPage, Syscalls};
+use uverbs::{Errno, Error, Fault, Gid};
+
+use super::bringup::failed_to;
+use super::card::Shared;
+use super::table::{Kind, Object};
+use super::{Platform, Window, dma, pages};
+use crate::abi::{ABI_VERSION, BLUEFLAME_PAGE, UAR_PAGE};
+use crate::hw::registers::UAR_BAR;
+use crate::hw::uar;
+
+/// What an open `/dev/infiniband/uverbsN` is under Linux. [`Card::file`](super::Card::file) opens
+/// one. When its last user is dropped, so is every object that was created through it.
+pub struct File<'card, P: Platform> {
+    card: &'card Shared<P>,
+    handle: u32,
+}
+
+impl<'card, P: Platform> File<'card, P> {
+    pub(super) fn new(card: &'card Shared<P>, handle: u32) -> Self {
+        Self { card, handle }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Syscalls::write`].
+    unsafe fn answer(&self, call: &Call) -> Result<(), Fault> {
+        // SAFETY: the caller's contract.
+        self.card.lock(|driver| unsafe { driver.answer(self.handle, call) })
+    }
+}
+
+// SAFETY: commands have Linux's effects, and an object's memory is released only after the firmware
+// has given the object back or the card was stopped. The rest rests on `Platform`'s contract.
+unsafe impl<P: Platform> Syscalls for File<'_, P> {
+    type Registers = P::Registers;
+
+    fn driver(&self) -> Driver {
+        Driver { id: DriverId::MLX4, abi_version: ABI_VERSION }
+    }
+
+    fn page_size(&self) -> usize {
+        self.card.platform.page_size()
+    }
+
+    unsafe fn write(&self, frame: &[u8]) -> Result<(), Fault> {
+        // SAFETY: the caller's contract.
+        unsafe { self.answer(&decode::write(frame)?) }
+    }
+
+    unsafe fn ioctl(&self, frame: &mut [u8]) -> Result<(), Fault> {
+        // SAFETY: the caller's contract.
+        unsafe { self.answer(&decode::ioctl(frame, DriverId::MLX4)?) }
+    }
+
+    fn map(&self, page: RegisterPage) -> Result<P::Registers, Fault> {
+        let window = self.card.lock(|driver| {
+            driver.check_health()?;
+            driver.require_context(self.handle)?;
+            let base = match page.index {
+                UAR_PAGE => 0,
+                BLUEFLAME_PAGE if driver.blueflame_size().is_some() => {
+                    driver.setup.uar_bytes() as usize
+                }
+                _ => return Err(Fault::from(Errno::EINVAL)),
+            };
+            let offset = base + driver.table.number(self.handle) as usize * uar::PAGE_SIZE;
+            let write_combining = page.index == BLUEFLAME_PAGE;
+            Ok(Window { bar: UAR_BAR, offset, len: uar::PAGE_SIZE, write_combining })
+        })?;
+        self.card.platform.registers(window)
+    }
+
+    /// Windows last as long as the platform.
+    unsafe fn unmap(&self, _: &P::Registers) {}
+
+    fn allocate(&self, request: &PageRequest) -> Result<Pages, Error> {
+        pages::allocate(&self.card.platform, request)
+    }
+
+    fn blocks(&self, pages: &Pages) -> Result<Blocks, Error> {
+        pages::blocks(&self.card.platform, pages).map_err(failed_to("find pages on the bus"))
+    }
+
+    unsafe fn free(&self, pages: Pages) {
+        // SAFETY: the caller's contract.
+        unsafe { self.card.platform.free(pages.mapping) };
+    }
+
+    /// The note of the pages takes a region's slot. If there is none, they are never freed.
+    unsafe fn abandon(&self, pages: Pages) {
+        let (address, len) = (dma::addresses(pages.mapping).start, pages.mapping.len());
+        self.card.lock(|driver| {
+            if let Ok(handle) = driver.table.vacancy(Kind::Region) {
+                driver.table.insert(self.handle, handle, Object::Abandoned { address, len });
+            }
+        });
+    }
+
+    fn now(&self) -> Duration {
+        self.card.platform.now()
+    }
+
+    fn relax(&self) {
+        self.card.platform.relax();
+    }
+
+    /// A count sets calls in one program apart; the card's GUID and the clock set programs apart.
+    fn nonce(&self) -> Result<u64, Error> {
+        static CALLS: AtomicU64 = AtomicU64::new(1);
+        /// 2⁶⁴ divided by the golden ratio: its multiples lie far apart.
+        const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
+        let guid = self.card.lock(|driver| driver.setup.node.node_guid.get());
+        let spread = CALLS.fetch_add(1, Ordering::Relaxed).wrapping_mul(SPREAD);
+        Ok(spread ^ guid.rotate_left(32) ^ self.now().as_nanos() as u64)
+    }
+
+    fn gid(&self, port: u8, index: u8) -> Result<Gid, Fault> {
+        self.card.lock(|driver| {
+            driver.setup.ports.get(port)?.gid(driver.platform, &mut driver.hardware.firmware, index)
+        })
+    }
+
+    fn is_gone(&self) -> bool {
+        self.card.lock(|driver| driver.check_health().is_err())
+    }
+
+    fn share(&self) -> Result<Self, Fault> {
+        self.card.lock(|driver| {
+            let open = driver.table.file(self.handle).ok_or(Errno::EBADF)?;
+            open.users = open.users.checked_add(1).ok_or(Errno::ENFILE)?;
+            Ok(Self::new(self.card, self.handle))
+        })
+    }
+}
+
+impl<P: Platform> Drop for File<'_, P> {
+    fn drop(&mut self) {
+        self.card.lock(|driver| match driver.table.file(self.handle) {
+            Some(open) if open.users > 1 => open.users -= 1,
+            _ => driver.close_file(self.handle),
+        });
+    }
+}

@@ -1,0 +1,203 @@
+//! Running firmware commands, and noticing when the card has failed.
+
+use core::num::NonZeroU8;
+use core::time::Duration;
+
+use uverbs::sys::Registers;
+use uverbs::{Errno, Fault};
+use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
+
+use super::Platform;
+use super::dma::Area;
+use super::pci::{self, Function};
+use crate::barrier;
+use crate::hw::U32;
+use crate::hw::command::{MAILBOX_SIZE, Opcode, Status};
+use crate::hw::registers::{HCR, Hcr};
+
+/// The input mailbox, then the output mailbox.
+pub(super) const MAILBOXES_SIZE: u64 = 2 * MAILBOX_SIZE as u64;
+
+const HCR_WORDS: usize = size_of::<Hcr>() / size_of::<U32>();
+/// Marks a command whose completion is polled for.
+const POLL_TOKEN: u16 = 0xffff;
+
+const CATASTROPHE: &str = "the card reported a catastrophic error or was removed; open it again";
+const TIMED_OUT: &str = "a firmware command timed out and the card was reset; open it again";
+
+/// A firmware command.
+#[derive(Clone, Copy)]
+pub(super) struct Command<'a> {
+    opcode: Opcode,
+    opcode_modifier: u8,
+    input_modifier: u32,
+    immediate: u64,
+    mailbox: &'a [u8],
+}
+
+impl<'a> Command<'a> {
+    pub(super) fn new(opcode: Opcode, input_modifier: u32) -> Self {
+        Self { opcode, opcode_modifier: 0, input_modifier, immediate: 0, mailbox: &[] }
+    }
+
+    pub(super) fn variant(self, opcode_modifier: u8) -> Self {
+        Self { opcode_modifier, ..self }
+    }
+
+    pub(super) fn immediate(self, immediate: u64) -> Self {
+        Self { immediate, ..self }
+    }
+
+    pub(super) fn mailbox(self, input: &'a (impl IntoBytes + Immutable + ?Sized)) -> Self {
+        Self { mailbox: input.as_bytes(), ..self }
+    }
+}
+
+/// The command interface. It runs one command at a time, and polls for its end.
+pub(super) struct Firmware<R> {
+    pub(super) function: Function<R>,
+    pub(super) mailboxes: Area,
+    /// The first word of the catastrophic error buffer, once the firmware has said where it is.
+    pub(super) error_buffer: Option<R>,
+    timeout: Duration,
+    toggle: bool,
+    /// Why the card was given up, if it was.
+    halted: Option<&'static str>,
+}
+
+impl<R: Registers> Firmware<R> {
+    pub(super) fn new(function: Function<R>, timeout: Duration) -> Self {
+        let mailboxes = Area::EMPTY;
+        Self { function, mailboxes, error_buffer: None, timeout, toggle: false, halted: None }
+    }
+
+    /// Runs a command, and returns its immediate result.
+    pub(super) fn run(&mut self, platform: &impl Platform, command: Command) -> Result<u64, Fault> {
+        self.execute(platform, command, None)
+    }
+
+    /// Runs a command, and returns its output mailbox.
+    pub(super) fn query<T: FromBytes + IntoBytes>(
+        &mut self,
+        platform: &impl Platform,
+        command: Command,
+    ) -> Result<T, Fault> {
+        let mut output = T::new_zeroed();
+        self.execute(platform, command, Some(output.as_mut_bytes()))?;
+        Ok(output)
+    }
+
+    /// Fails once the card has, having made sure that it does no more DMA.
+    pub(super) fn check_health(&mut self, platform: &impl Platform) -> Result<(), Fault> {
+        match self.halted {
+            Some(reason) => Err(Fault::advising(Errno::EIO, reason)),
+            None if self.reports_catastrophe() => Err(self.halt(platform, CATASTROPHE)),
+            None => Ok(()),
+        }
+    }
+
+    /// Gives the card up. From now on it touches no memory, and every command fails with the fault
+    /// that this returns.
+    pub(super) fn halt(&mut self, platform: &impl Platform, reason: &'static str) -> Fault {
+        if self.halted.is_none() {
+            let _dma_stops_either_way = self.function.reset(platform);
+        }
+        Fault::advising(Errno::EIO, self.halted.get_or_insert(reason))
+    }
+
+    pub(super) fn is_halted(&self) -> bool {
+        self.halted.is_some()
+    }
+
+    fn reports_catastrophe(&self) -> bool {
+        // SAFETY: the window is one word long, and reading it changes nothing.
+        self.error_buffer.as_ref().is_some_and(|buffer| unsafe { buffer.read32(0) } != 0)
+    }
+
+    fn execute(
+        &mut self,
+        platform: &impl Platform,
+        command: Command,
+        output: Option<&mut [u8]>,
+    ) -> Result<u64, Fault> {
+        self.check_health(platform)?;
+        let mailboxes = self.mailboxes.addresses().start;
+        let mut hcr = Hcr::ZERO;
+        hcr.input = command.immediate.into();
+        if !command.mailbox.is_empty() {
+            let (inbox, _) = self.mailbox_bytes()?;
+            inbox.fill(0);
+            inbox.iter_mut().zip(command.mailbox).for_each(|(to, from)| *to = *from);
+            hcr.input = self.mailboxes.pin.bus_address(platform, mailboxes).into();
+        }
+        if output.is_some() {
+            self.mailbox_bytes()?.1.fill(0);
+            hcr.output = self.mailboxes.pin.bus_address(platform, mailboxes + MAILBOX_SIZE).into();
+        }
+        hcr.input_modifier = command.input_modifier.into();
+        hcr.set_opcode(command.opcode as u16);
+        hcr.set_opcode_modifier(command.opcode_modifier);
+
+        self.post(hcr);
+        let hcr = self.wait(platform)?;
+        if let Some(status) = NonZeroU8::new(hcr.status()) {
+            return Err(Fault { firmware_status: Some(status), ..errno(status.get()).into() });
+        }
+        let (_, outbox) = self.mailbox_bytes()?;
+        output.unwrap_or_default().iter_mut().zip(outbox).for_each(|(to, from)| *to = *from);
+        Ok(hcr.output.get())
+    }
+
+    fn mailbox_bytes(&mut self) -> Result<(&mut [u8], &mut [u8]), Errno> {
+        // SAFETY: the card uses the mailboxes only between `post` and the end of `wait`.
+        let mailboxes = unsafe { self.mailboxes.bytes() }.get_mut(..2 * MAILBOX_SIZE);
+        mailboxes.and_then(|both| both.split_at_mut_checked(MAILBOX_SIZE)).ok_or(Errno::ENOMEM)
+    }
+
+    fn post(&mut self, mut hcr: Hcr) {
+        self.toggle = !self.toggle;
+        hcr.token = POLL_TOKEN.into();
+        hcr.set_toggle(self.toggle);
+        hcr.set_go(true);
+        let words: [U32; HCR_WORDS] = transmute!(hcr);
+        barrier::to_device();
+        for (index, word) in words.iter().enumerate() {
+            self.function.write(HCR + index * size_of::<U32>(), word.get());
+        }
+    }
+
+    fn wait(&mut self, platform: &impl Platform) -> Result<Hcr, Fault> {
+        let word = |offset| U32::new(self.function.read(HCR + offset));
+        let mut hcr = Hcr::ZERO;
+        let is_finished = |hcr: &Hcr| !hcr.go() && hcr.toggle() == self.toggle;
+        let in_time = pci::poll(platform, self.timeout, || {
+            hcr.control = word(core::mem::offset_of!(Hcr, control));
+            // A card that has left the bus reads as all ones.
+            is_finished(&hcr) || hcr.control == u32::MAX || self.reports_catastrophe()
+        });
+        if !is_finished(&hcr) {
+            return Err(self.halt(platform, if in_time { CATASTROPHE } else { TIMED_OUT }));
+        }
+        barrier::from_device();
+        let output = core::mem::offset_of!(Hcr, output);
+        hcr.output = transmute!([word(output), word(output + size_of::<U32>())]);
+        Ok(hcr)
+    }
+}
+
+/// What Linux makes of a status.
+fn errno(status: u8) -> Errno {
+    match Status::from_raw(status) {
+        Some(Status::BadOpcode) => Errno::EPERM,
+        Some(Status::BadParameter | Status::BadQpState | Status::BadPacket) => Errno::EINVAL,
+        Some(Status::BadSystemState) => Errno::ENXIO,
+        Some(Status::BadResource | Status::BadResourceState | Status::BadIndex) => Errno::EBADF,
+        Some(Status::ResourceBusy | Status::RegionBound) => Errno::EBUSY,
+        Some(Status::ExceedsLimit | Status::BadSize) => Errno::ENOMEM,
+        Some(Status::BadFlash | Status::BadSegment) => Errno::EFAULT,
+        Some(Status::IcmError) => Errno::ENFILE,
+        Some(Status::NoLocalMemory) => Errno::EAGAIN,
+        Some(Status::NeedsMultiFunction) => Errno::EACCES,
+        Some(Status::Ok | Status::InternalError) | None => Errno::EIO,
+    }
+}

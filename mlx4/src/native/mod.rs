@@ -1,0 +1,37 @@
+//! A driver of the raw card, for programs that have no Linux beneath them or that own the card.
+//!
+//! It answers the same uverbs commands as Linux's `mlx4_ib`, so everything above
+//! [`Syscalls`](uverbs::sys::Syscalls) runs unchanged. Implement [`Platform`], choose a [`Profile`],
+//! bring the [`Card`] up, and open a [`File`] on it wherever Linux would open a device node.
+//!
+//! It owns the translation tables, and does better than Linux where that allows:
+//!
+//! - a region gets the largest MTT page that is right for both its address and its iova;
+//! - a rereg builds the new translation first, so a failure leaves the region as it was;
+//! - a freed key's MPT entry goes to the back of the queue, and comes back under another key.
+
+mod bringup;
+mod card;
+mod dma;
+mod events;
+mod file;
+mod firmware;
+mod hardware;
+mod icm;
+mod list;
+mod mtt;
+mod pages;
+mod pci;
+mod platform;
+mod port;
+mod profile;
+mod table;
+mod translation;
+mod verbs;
+
+pub use card::Card;
+pub use events::Event;
+pub use file::File;
+pub use platform::{BusRun, DmaRange, Platform, Window};
+pub use profile::Profile;
+pub use table::Slot;

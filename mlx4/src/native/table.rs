@@ -1,0 +1,308 @@
+//! The objects of every file, in the caller's slots.
+//!
+//! Each kind of object has its own stretch of slots. A slot's index is the object's handle, and its
+//! place in the stretch gives the number that the card knows the object by. Freed slots queue up
+//! behind the others, so no number comes back sooner than it must.
+
+use core::ops::{Deref, DerefMut};
+use core::ptr::NonNull;
+
+use uverbs::{Errno, Fault};
+
+use super::Profile;
+use super::list::{Field, Link, List, NONE};
+use super::mtt::{Extent, MttAllocator, Run};
+use super::verbs::{Cq, Qp, Region};
+
+/// Among the file's objects, or else among the free slots of its kind.
+const MEMBERSHIP: Field = |slot| &mut slot.link;
+
+/// Room for one object. [`Profile::slots`] tells how many a card needs.
+#[derive(Clone, Copy, Debug)]
+pub struct Slot {
+    object: Object,
+    file: u32,
+    /// How many objects refer to this one.
+    dependents: u32,
+    /// How many objects the slot has held before.
+    generation: u32,
+    link: Link,
+    pub(super) extent: Extent,
+}
+
+impl Slot {
+    /// A slot to fill an array with.
+    pub const EMPTY: Self = Self {
+        object: Object::Free,
+        file: NONE,
+        dependents: 0,
+        generation: 0,
+        link: Link::DETACHED,
+        extent: Extent::UNUSED,
+    };
+}
+
+impl Default for Slot {
+    fn default() -> Self {
+        Self::EMPTY
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Object {
+    Free,
+    File(OpenFile),
+    Pd,
+    Cq(Cq),
+    Qp(Qp),
+    Region(Region),
+    /// Pages that are freed when the file closes. They take the slot of a region.
+    Abandoned {
+        address: usize,
+        len: usize,
+    },
+}
+
+impl Object {
+    /// The handles of the objects that must outlive this one.
+    fn dependencies(&self) -> [u32; 3] {
+        match self {
+            Self::Qp(qp) => [qp.pd, qp.send_cq, qp.receive_cq],
+            Self::Region(region) => [region.pd, NONE, NONE],
+            _ => [NONE; 3],
+        }
+    }
+
+    fn kind(&self) -> Option<Kind> {
+        match self {
+            Self::Pd => Some(Kind::Pd),
+            Self::Cq(_) => Some(Kind::Cq),
+            Self::Qp(_) => Some(Kind::Qp),
+            Self::Region(_) => Some(Kind::Region),
+            Self::Free | Self::File(_) | Self::Abandoned { .. } => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct OpenFile {
+    pub(super) users: u32,
+    pub(super) has_context: bool,
+    /// In an order in which they can be destroyed.
+    objects: List,
+}
+
+impl OpenFile {
+    pub(super) const NEW: Self = Self { users: 1, has_context: false, objects: List::EMPTY };
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    File,
+    Pd,
+    Cq,
+    Qp,
+    Region,
+}
+
+/// A number or an index of each kind that the card has.
+#[derive(Clone, Copy)]
+pub(super) struct Numbers {
+    pub(super) uar: u32,
+    pub(super) pd: u32,
+    pub(super) cq: u32,
+    pub(super) qp: u32,
+    pub(super) mpt: u32,
+    pub(super) mtt: u32,
+}
+
+/// The slots of one kind.
+struct Stretch {
+    kind: Kind,
+    start: u32,
+    end: u32,
+    first_number: u32,
+    free: List,
+    when_full: &'static str,
+}
+
+/// The caller's slots. [`Card`](super::Card) holds the borrow, so that a file need not name it.
+struct Slots(NonNull<[Slot]>);
+
+// SAFETY: this stands for a `&mut [Slot]`, and slots are plain data.
+unsafe impl Send for Slots {}
+
+impl Deref for Slots {
+    type Target = [Slot];
+
+    fn deref(&self) -> &[Slot] {
+        // SAFETY: the contract of `Table::new`.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl DerefMut for Slots {
+    fn deref_mut(&mut self) -> &mut [Slot] {
+        // SAFETY: the contract of `Table::new`.
+        unsafe { self.0.as_mut() }
+    }
+}
+
+pub(super) struct Table {
+    slots: Slots,
+    stretches: [Stretch; 5],
+    mtts: MttAllocator,
+}
+
+impl Table {
+    /// There are as many `slots` as the profile needs, and the card has room for the profile.
+    ///
+    /// # Safety
+    ///
+    /// `slots` stays borrowed for as long as the table is used.
+    pub(super) unsafe fn new(slots: &mut [Slot], profile: &Profile, first: &Numbers) -> Self {
+        slots.fill(Slot::EMPTY);
+        let mut end = 0;
+        let stretches = [
+            (Kind::File, profile.files, first.uar, "raise Profile::files"),
+            (Kind::Pd, profile.pds, first.pd, "raise Profile::pds"),
+            (Kind::Cq, profile.cqs, first.cq, "raise Profile::cqs"),
+            (Kind::Qp, profile.qps, first.qp, "raise Profile::qps"),
+            (Kind::Region, profile.regions, first.mpt, "raise Profile::regions"),
+        ]
+        .map(|(kind, count, first_number, when_full)| {
+            let (start, mut free) = (end, List::EMPTY);
+            end += count;
+            (start..end).for_each(|handle| free.push_back(slots, MEMBERSHIP, handle));
+            Stretch { kind, start, end, first_number, free, when_full }
+        });
+        // The slots of a file and of a PD spare their extents for the allocator's own and a rereg's.
+        let mtts = MttAllocator::new(slots, first.mtt, profile.mtt_entries);
+        Self { slots: Slots(NonNull::from(slots)), stretches, mtts }
+    }
+
+    /// The handle that the next object of this kind will get.
+    pub(super) fn vacancy(&self, kind: Kind) -> Result<u32, Fault> {
+        let stretch =
+            self.stretches.iter().find(|stretch| stretch.kind == kind).ok_or(Errno::EINVAL)?;
+        let handle = Some(stretch.free.first).filter(|&handle| handle != NONE);
+        handle.ok_or(Fault::advising(Errno::ENOMEM, stretch.when_full))
+    }
+
+    /// Fills a [`vacancy`](Self::vacancy) with an object of `file`, or with a file of no file.
+    pub(super) fn insert(&mut self, file: u32, handle: u32, object: Object) {
+        if let Some(stretch) = stretch_of(&mut self.stretches, handle) {
+            stretch.free.remove(&mut self.slots, MEMBERSHIP, handle);
+        }
+        if let Some(slot) = self.slots.get_mut(handle as usize) {
+            slot.file = file;
+        }
+        self.replace(handle, object);
+        let is_leaf = object.dependencies() != [NONE; 3];
+        let push = if is_leaf { List::push_front } else { List::push_back };
+        self.change_objects(file, |objects, slots| push(objects, slots, MEMBERSHIP, handle));
+    }
+
+    /// Puts a changed object in place of the old one.
+    pub(super) fn replace(&mut self, handle: u32, object: Object) {
+        let Some(slot) = self.slots.get_mut(handle as usize) else { return };
+        let old = core::mem::replace(&mut slot.object, object);
+        for (dependencies, change) in [(old.dependencies(), -1), (object.dependencies(), 1)] {
+            for dependency in dependencies {
+                if let Some(slot) = self.slots.get_mut(dependency as usize) {
+                    slot.dependents = slot.dependents.wrapping_add_signed(change);
+                }
+            }
+        }
+    }
+
+    pub(super) fn remove(&mut self, handle: u32) {
+        self.replace(handle, Object::Free);
+        let Some(slot) = self.slots.get_mut(handle as usize) else { return };
+        slot.generation = slot.generation.wrapping_add(1);
+        let file = core::mem::replace(&mut slot.file, NONE);
+        self.change_objects(file, |objects, slots| objects.remove(slots, MEMBERSHIP, handle));
+        if let Some(stretch) = stretch_of(&mut self.stretches, handle) {
+            stretch.free.push_back(&mut self.slots, MEMBERSHIP, handle);
+        }
+    }
+
+    /// The object that a command names. As under Linux, each file sees only its own.
+    pub(super) fn find(&self, file: u32, handle: u32, kind: Kind) -> Result<Object, Errno> {
+        let slot = self.slots.get(handle as usize).filter(|slot| slot.file == file);
+        match slot.and_then(|slot| slot.object.kind()) {
+            Some(found) if found == kind => Ok(self.object(handle)),
+            Some(_) => Err(Errno::EINVAL),
+            None => Err(Errno::ENOENT),
+        }
+    }
+
+    pub(super) fn object(&self, handle: u32) -> Object {
+        self.slot(handle).object
+    }
+
+    pub(super) fn has_dependents(&self, handle: u32) -> bool {
+        self.slot(handle).dependents != 0
+    }
+
+    pub(super) fn generation(&self, handle: u32) -> u32 {
+        self.slot(handle).generation
+    }
+
+    /// What the card calls the object: its UAR, PD, CQ or QP number, or its MPT index.
+    pub(super) fn number(&self, handle: u32) -> u32 {
+        let stretch = self.stretches.iter().find(|stretch| stretch.holds(handle));
+        stretch.map_or(NONE, |stretch| stretch.first_number + (handle - stretch.start))
+    }
+
+    pub(super) fn file(&mut self, file: u32) -> Option<&mut OpenFile> {
+        match &mut self.slots.get_mut(file as usize)?.object {
+            Object::File(file) => Some(file),
+            _ => None,
+        }
+    }
+
+    /// The handle of the file's object that is to be destroyed first.
+    pub(super) fn first_object(&mut self, file: u32) -> Option<u32> {
+        Some(self.file(file)?.objects.first).filter(|&handle| handle != NONE)
+    }
+
+    /// The handle of the object to destroy after this one.
+    pub(super) fn next_object(&self, handle: u32) -> Option<u32> {
+        Some(self.slot(handle).link.next).filter(|&handle| handle != NONE)
+    }
+
+    pub(super) fn allocate_mtts(&mut self, count: usize) -> Result<Run, Fault> {
+        let run =
+            u32::try_from(count).ok().and_then(|count| self.mtts.allocate(&mut self.slots, count));
+        run.ok_or(Fault::advising(
+            Errno::ENOMEM,
+            "raise Profile::mtt_entries, or use contiguous memory",
+        ))
+    }
+
+    pub(super) fn free_mtts(&mut self, run: Run) {
+        self.mtts.free(&mut self.slots, run);
+    }
+
+    fn slot(&self, handle: u32) -> &Slot {
+        self.slots.get(handle as usize).unwrap_or(&Slot::EMPTY)
+    }
+
+    fn change_objects(&mut self, file: u32, change: impl FnOnce(&mut List, &mut [Slot])) {
+        if let Object::File(mut open) = self.object(file) {
+            change(&mut open.objects, &mut self.slots);
+            self.replace(file, Object::File(open));
+        }
+    }
+}
+
+impl Stretch {
+    fn holds(&self, handle: u32) -> bool {
+        (self.start..self.end).contains(&handle)
+    }
+}
+
+fn stretch_of(stretches: &mut [Stretch], handle: u32) -> Option<&mut Stretch> {
+    stretches.iter_mut().find(|stretch| stretch.holds(handle))
+}
