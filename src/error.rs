@@ -5,9 +5,9 @@ use core::fmt;
 use crate::abi::DriverId;
 use crate::command::Verb;
 use crate::sys::Contiguity;
-use crate::{Errno, Fault, LinkLayer, PortState};
+use crate::{Errno, Fault, LinkLayer, PortState, PostError, WorkError};
 
-/// Why a call on the control path failed.
+/// Why a call failed. The data path's smaller errors convert into it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -136,6 +136,14 @@ pub enum Error {
     #[allow(missing_docs)]
     PortDown { port: u8, state: PortState, link: LinkLayer },
 
+    /// A request was not posted.
+    #[error(transparent)]
+    Post(#[from] PostError),
+
+    /// A request that was posted failed.
+    #[error(transparent)]
+    Work(#[from] WorkError),
+
     /// What was awaited did not happen in time.
     #[error("timed out waiting for {0}")]
     TimedOut(&'static str),
@@ -182,9 +190,9 @@ pub struct Rejected<T, E = Error> {
     pub value: T,
 }
 
-impl<T> From<Rejected<T>> for Error {
-    fn from(rejected: Rejected<T>) -> Self {
-        rejected.error
+impl<T, E: Into<Error>> From<Rejected<T, E>> for Error {
+    fn from(rejected: Rejected<T, E>) -> Self {
+        rejected.error.into()
     }
 }
 

@@ -44,10 +44,11 @@ mod memory;
 mod mr;
 mod pd;
 mod port;
-pub mod provider;
+mod provider;
 mod qp;
 pub mod sys;
 mod table;
+mod work;
 
 pub use abi::{Access, QpState};
 pub use buffer::Buffer;
@@ -61,9 +62,10 @@ pub use mr::{
 };
 pub use pd::Pd;
 pub use port::{Gid, LinkLayer, Mtu, Port, PortState};
-pub use provider::{Provider, Role};
+pub use provider::{Provider, Role, refused_before_any_change};
 pub use qp::{Attachment, ConnectOptions, Endpoint, QpControl};
 #[cfg(feature = "linux")]
 pub use sys::linux;
 pub use sys::{Blocks, Contiguity, PageKind};
 pub use table::{Hold, Slot};
+pub use work::{PostError, Work, WorkError, WorkStatus};

@@ -170,8 +170,8 @@ impl<'c> Memory<'c> {
     /// Itself, if it was made in another way.
     pub fn into_static(self) -> Result<&'static mut [u8], Self> {
         match self.backing {
-            // SAFETY: it is the reference that was given up to make this value.
             Backing::Static(Span { mut bytes, writable: true, .. }) => {
+                // SAFETY: it is the reference that was given up to make this value.
                 Ok(unsafe { bytes.as_mut() })
             }
             _ => Err(self),
@@ -222,7 +222,12 @@ impl<P: Provider> Context<'_, P> {
             .map(|pages| Memory::adopt(Backing::Allocated(pages), self))
     }
 
-    pub(crate) fn allocate_pages(&self, request: &PageRequest) -> Result<Pages, Error> {
+    /// Allocates pages for a provider's own use, such as rings. It frees them through the backend.
+    ///
+    /// # Errors
+    ///
+    /// As for [`allocate`](Self::allocate).
+    pub fn allocate_pages(&self, request: &PageRequest) -> Result<Pages, Error> {
         if request.len == 0 {
             return Err(Error::Invalid("memory cannot be empty"));
         }

@@ -1,30 +1,35 @@
-//! Ordering the CPU's accesses to memory against the card's.
+//! Orders the CPU's accesses as the card sees them.
 //!
-//! Rust's fences order only between CPUs, which on some architectures is less than a device needs.
+//! Rust's own fences order only what other CPUs see, which on Arm is not enough.
 
-#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64", target_arch = "riscv64")))]
 compile_error!("the DMA barriers of this architecture are not known");
 
-/// The card sees earlier writes to memory before any later write, to memory or to a register.
-#[inline(always)]
-pub(crate) fn to_device() {
-    #[cfg(target_arch = "x86_64")]
-    core::sync::atomic::compiler_fence(core::sync::atomic::Ordering::SeqCst);
-    // SAFETY: a barrier changes no state.
-    #[cfg(target_arch = "aarch64")]
-    unsafe {
-        core::arch::asm!("dmb oshst", options(nostack, preserves_flags));
-    }
+/// Each is also a barrier to the compiler, since the block may touch memory.
+macro_rules! barriers {
+    ($($(#[$doc:meta])* $name:ident: $x86_64:literal, $aarch64:literal, $riscv64:literal;)*) => {$(
+        $(#[$doc])*
+        #[inline(always)]
+        pub(crate) fn $name() {
+            // SAFETY: a barrier changes no register and no memory.
+            unsafe {
+                #[cfg(target_arch = "x86_64")]
+                core::arch::asm!($x86_64, options(nostack, preserves_flags));
+                #[cfg(target_arch = "aarch64")]
+                core::arch::asm!($aarch64, options(nostack, preserves_flags));
+                #[cfg(target_arch = "riscv64")]
+                core::arch::asm!($riscv64, options(nostack, preserves_flags));
+            }
+        }
+    )*};
 }
 
-/// Later reads see everything that the card wrote before what was just read.
-#[inline(always)]
-pub(crate) fn from_device() {
-    #[cfg(target_arch = "x86_64")]
-    core::sync::atomic::compiler_fence(core::sync::atomic::Ordering::SeqCst);
-    // SAFETY: a barrier changes no state.
-    #[cfg(target_arch = "aarch64")]
-    unsafe {
-        core::arch::asm!("dmb oshld", options(nostack, preserves_flags));
-    }
+// x86 keeps stores in order, and loads from write-back memory too, as Linux's `dma_rmb` assumes.
+barriers! {
+    /// Earlier stores reach the card before later ones, to memory or to a register.
+    to_device: "", "dmb oshst", "fence ow,ow";
+    /// Earlier loads of what the card wrote happen before later loads and stores.
+    from_device: "", "dmb oshld", "fence ir,iorw";
+    /// As [`to_device`], for write-combining mappings too, whose buffers it empties.
+    flush_combined_writes: "sfence", "dsb st", "fence ow,ow";
 }

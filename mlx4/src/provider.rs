@@ -5,9 +5,8 @@ use core::sync::atomic::{AtomicU32, Ordering};
 
 use uverbs::abi::{self as verbs, DriverId};
 use uverbs::command::Private;
-use uverbs::provider::refused_before_any_change;
 use uverbs::sys::{RegisterPage, Syscalls};
-use uverbs::{Errno, Error, Provider, Role};
+use uverbs::{Errno, Error, Provider, Role, refused_before_any_change};
 use zerocopy::transmute;
 
 use crate::abi::{self, AllocContextReplyV3, ContextReply, Features};
@@ -37,7 +36,8 @@ struct BlueFlamePage<R> {
 pub(crate) struct BlueFlameLease<R> {
     pub(crate) page: R,
     pub(crate) offset: usize,
-    pub(crate) size: usize,
+    /// Half the register: the longest WQE that it takes.
+    pub(crate) half: usize,
     index: u32,
 }
 
@@ -61,7 +61,7 @@ impl<S: Syscalls> Mlx4<S> {
         Some(BlueFlameLease {
             page: registers.clone(),
             offset: index as usize * size,
-            size: *size,
+            half: size / 2,
             index,
         })
     }

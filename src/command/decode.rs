@@ -4,7 +4,7 @@
 //! believed, since a library cannot probe an address as the kernel does.
 
 use core::marker::PhantomData;
-use core::ptr;
+use core::{ptr, slice};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unalign};
 
@@ -239,9 +239,7 @@ unsafe fn input(found: Found<'_>) -> Result<&[u8], Errno> {
         Some(bytes) => Ok(bytes),
         None if address == 0 => Err(Errno::EFAULT),
         // SAFETY: the caller's contract.
-        None => {
-            Ok(unsafe { core::slice::from_raw_parts(ptr::with_exposed_provenance(address), len) })
-        }
+        None => Ok(unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address), len) }),
     }
 }
 

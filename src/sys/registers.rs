@@ -44,6 +44,19 @@ pub unsafe trait Registers: Clone + Send + Sync {
     ///
     /// As for [`read32`](Self::read32).
     unsafe fn write64(&self, offset: usize, value: u64);
+
+    /// Writes 64 bytes, in ascending order and in pieces of at least 8.
+    ///
+    /// # Safety
+    ///
+    /// As for [`read32`](Self::read32); `offset` is a multiple of 64.
+    #[inline(always)]
+    unsafe fn write_block(&self, offset: usize, block: &[u64; 8]) {
+        for (index, &word) in block.iter().enumerate() {
+            // SAFETY: the caller's contract.
+            unsafe { self.write64(offset + index * size_of::<u64>(), word) };
+        }
+    }
 }
 
 /// Registers that are mapped into the address space.

@@ -1,0 +1,141 @@
+//! What polling yields.
+
+use core::fmt;
+
+use uverbs::{Buffer, WorkError, WorkStatus};
+
+use super::QpId;
+use crate::hw::cqe::{Cqe, Syndrome};
+use crate::hw::wqe::SendOpcode;
+
+/// The end of a request, or the return of one of its buffers.
+///
+/// Each buffer comes back in a completion of its own, in the order of posting. A request with
+/// several yields [`Done::Returned`] for all but the last, and an unsignalled request for all.
+pub struct Completion<'c> {
+    /// The id that the request was posted with.
+    pub id: u64,
+    /// A buffer of the request. After a receive, its length is that of the bytes it got.
+    pub buffer: Option<Buffer<'c>>,
+    pub(super) qp: QpId,
+    pub(super) part: Part,
+    /// Decoded only on demand, so that a caller pays for the fields it reads.
+    pub(super) cqe: Cqe,
+}
+
+/// How a completion relates to the CQE that brought it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Part {
+    /// The end of the request that the CQE reports.
+    Last,
+    /// A buffer of that request, before its last.
+    Leading,
+    /// A buffer of an unsignalled request before that one, which so succeeded.
+    Earlier,
+    /// The CQE reports nothing that was posted.
+    Spurious,
+}
+
+/// What a request that succeeded did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Done {
+    /// A message was sent.
+    Sent,
+    /// An RDMA write arrived.
+    Written,
+    /// An RDMA read filled its buffers.
+    Read,
+    /// A message of this many bytes arrived.
+    #[allow(missing_docs)]
+    Received { len: u32 },
+    /// Only a buffer comes back: its request was unsignalled, or has more to come.
+    Returned,
+}
+
+impl Completion<'_> {
+    /// The queue pair that the request was posted on.
+    #[inline(always)]
+    pub fn qp(&self) -> QpId {
+        self.qp
+    }
+
+    /// Whether the request was a receive. Unlike [`done`](Self::done), this is known after a failure.
+    #[inline(always)]
+    pub fn is_receive(&self) -> bool {
+        !self.cqe.is_send()
+    }
+
+    /// Whether the request succeeded.
+    ///
+    /// # Errors
+    ///
+    /// Why it did not.
+    #[inline(always)]
+    pub fn status(&self) -> Result<(), WorkError> {
+        match self.part {
+            Part::Earlier => Ok(()),
+            Part::Last | Part::Leading if self.cqe.opcode() != Cqe::OPCODE_ERROR => Ok(()),
+            Part::Last | Part::Leading => {
+                Err(decode_error(self.cqe.syndrome(), self.cqe.vendor_syndrome()))
+            }
+            Part::Spurious => Err(SPURIOUS),
+        }
+    }
+
+    /// What the request did.
+    ///
+    /// # Errors
+    ///
+    /// As for [`status`](Self::status).
+    #[inline(always)]
+    pub fn done(&self) -> Result<Done, WorkError> {
+        self.status()?;
+        if self.part != Part::Last {
+            return Ok(Done::Returned);
+        }
+        if self.is_receive() {
+            return Ok(Done::Received { len: self.cqe.byte_count.get() });
+        }
+        match SendOpcode::from_raw(self.cqe.opcode()) {
+            Some(SendOpcode::Send) => Ok(Done::Sent),
+            Some(SendOpcode::Write) => Ok(Done::Written),
+            Some(SendOpcode::Read) => Ok(Done::Read),
+            _ => Err(SPURIOUS),
+        }
+    }
+}
+
+impl fmt::Debug for Completion<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Completion")
+            .field("id", &self.id)
+            .field("qp", &self.qp)
+            .field("done", &self.done())
+            .field("buffer", &self.buffer)
+            .finish()
+    }
+}
+
+const SPURIOUS: WorkError = WorkError { status: WorkStatus::Spurious, vendor_code: 0 };
+
+#[cold]
+fn decode_error(syndrome: u8, vendor_code: u8) -> WorkError {
+    let status = match Syndrome::from_raw(syndrome) {
+        Some(Syndrome::LocalLength) => WorkStatus::LocalLength,
+        Some(Syndrome::LocalQpOperation) => WorkStatus::LocalOperation,
+        Some(Syndrome::LocalProtection) => WorkStatus::LocalProtection,
+        Some(Syndrome::Flushed) => WorkStatus::Flushed,
+        Some(Syndrome::WindowBind) => WorkStatus::Bind,
+        Some(Syndrome::BadResponse) => WorkStatus::BadResponse,
+        Some(Syndrome::LocalAccess) => WorkStatus::LocalAccess,
+        Some(Syndrome::RemoteInvalidRequest) => WorkStatus::RemoteInvalidRequest,
+        Some(Syndrome::RemoteAccess) => WorkStatus::RemoteAccess,
+        Some(Syndrome::RemoteOperation) => WorkStatus::RemoteOperation,
+        Some(Syndrome::RetryExceeded) => WorkStatus::RetriesExceeded,
+        Some(Syndrome::RnrRetryExceeded) => WorkStatus::RnrRetriesExceeded,
+        Some(Syndrome::RemoteAborted) => WorkStatus::RemoteAborted,
+        None => WorkStatus::Unknown,
+    };
+    WorkError { status, vendor_code }
+}

@@ -1,0 +1,125 @@
+//! How large a queue pair is to be, and the rings that follow from that.
+
+use uverbs::abi::QueryDeviceReply;
+use uverbs::{Attachment, Error};
+
+use super::inline;
+use super::ledger::LedgerShape;
+use super::ring::Shape;
+use crate::hw::wqe::{
+    CHUNK, ControlSegment, DataSegment, MAX_SEND_SIZE, PREFETCH_WINDOW, RemoteAddressSegment,
+};
+
+/// The segments before the data of an RDMA write, which has the most of any request with a list.
+const RELIABLE_HEADER: usize = size_of::<ControlSegment>() + size_of::<RemoteAddressSegment>();
+
+/// A CQE names its WQE in 16 bits, so a ring cannot tell more requests apart.
+const MAX_DEPTH: u32 = 1 << 15;
+
+/// How much a queue pair takes at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QpLimits {
+    /// Outstanding requests on the send queue.
+    pub send_depth: u32,
+    /// Outstanding receives.
+    pub receive_depth: u32,
+    /// Pieces in the list of one request on the send queue.
+    pub send_pieces: u32,
+    /// Pieces in the list of one receive.
+    pub receive_pieces: u32,
+    /// Bytes of [`Inline`](super::Inline) data in one request.
+    pub inline: u32,
+}
+
+impl Default for QpLimits {
+    /// 64 requests each way, in the smallest WQEs that the card has.
+    fn default() -> Self {
+        Self { send_depth: 64, receive_depth: 64, send_pieces: 1, receive_pieces: 1, inline: 0 }
+    }
+}
+
+/// What a queue pair is to be.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct QpConfig {
+    /// The least that it must take. [`Queues::limits`](super::Queues::limits) tells what it got.
+    pub limits: QpLimits,
+    /// Its port, and what its peer may do.
+    pub attachment: Attachment,
+    /// Where receives complete, if not with the sends.
+    pub receive_cq: Option<super::Cq>,
+}
+
+/// The rings of a queue pair. They share one buffer, which the kernel divides by the same rules.
+pub(super) struct Geometry {
+    pub(super) send: LedgerShape,
+    pub(super) receive: LedgerShape,
+    pub(super) limits: QpLimits,
+}
+
+impl Geometry {
+    pub(super) fn new(wanted: &QpLimits, device: &QueryDeviceReply) -> Result<Self, Error> {
+        let header = RELIABLE_HEADER;
+        let max_depth = device.max_qp_wr.min(MAX_DEPTH);
+        let max_pieces = device.max_sge.min(pieces_in(MAX_SEND_SIZE - header));
+        let checks = [
+            ("the send depth", wanted.send_depth, max_depth),
+            ("the receive depth", wanted.receive_depth, max_depth),
+            ("the number of send pieces", wanted.send_pieces, max_pieces),
+            ("the number of receive pieces", wanted.receive_pieces, max_pieces),
+            ("the inline size", wanted.inline, inline::capacity(header, MAX_SEND_SIZE) as u32),
+        ];
+        for (what, asked, limit) in checks {
+            Error::check_limit(what, asked.into(), limit.into())?;
+        }
+
+        let list_end = header + wanted.send_pieces as usize * size_of::<DataSegment>();
+        let stride = list_end
+            .max(inline::end(header, wanted.inline as usize))
+            .max(CHUNK)
+            .next_power_of_two();
+        let wqe_size = stride.min(MAX_SEND_SIZE);
+        // The slots that the card may prefetch are never posted.
+        let headroom = (PREFETCH_WINDOW / stride + 1) as u32;
+        let ring = Shape {
+            slots: (wanted.send_depth + headroom).next_power_of_two(),
+            stride: stride as u32,
+        };
+        let send =
+            LedgerShape { ring, pieces: pieces_in(wqe_size - header).min(max_pieces).max(1) };
+
+        let pieces = wanted.receive_pieces.next_power_of_two();
+        let stride = pieces * size_of::<DataSegment>() as u32;
+        let receive = LedgerShape {
+            ring: Shape { slots: wanted.receive_depth.next_power_of_two(), stride },
+            pieces,
+        };
+
+        // The depths stay as asked, so that callers can size their completion queues from them.
+        let inline = inline::capacity(header, wqe_size) as u32;
+        Ok(Self {
+            send,
+            receive,
+            limits: QpLimits {
+                send_pieces: send.pieces,
+                receive_pieces: pieces,
+                inline,
+                ..*wanted
+            },
+        })
+    }
+
+    /// The bytes that the card uses.
+    pub(super) fn ring_bytes(&self) -> usize {
+        self.send.ring.bytes() + self.receive.ring.bytes()
+    }
+
+    /// Where the send and the receive ring start: the one with the larger stride goes first.
+    pub(super) fn ring_offsets(&self) -> (usize, usize) {
+        let (send, receive) = (self.send.ring, self.receive.ring);
+        if receive.stride > send.stride { (receive.bytes(), 0) } else { (0, send.bytes()) }
+    }
+}
+
+fn pieces_in(bytes: usize) -> u32 {
+    (bytes / size_of::<DataSegment>()) as u32
+}

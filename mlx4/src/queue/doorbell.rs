@@ -1,0 +1,82 @@
+//! Telling the card about new send WQEs.
+
+use core::ptr::NonNull;
+
+use uverbs::sys::{Registers, Syscalls};
+use zerocopy::transmute;
+
+use crate::barrier;
+use crate::hw::uar;
+use crate::hw::wqe::{CHUNK, ControlSegment};
+use crate::provider::{BlueFlameLease, Mlx4};
+
+/// An owner's registers. It borrows their context, which keeps them mapped.
+pub(super) struct Doorbell<R> {
+    uar: R,
+    blueflame: Option<BlueFlameLease<R>>,
+}
+
+impl<R: Registers> Doorbell<R> {
+    pub(super) fn new<S: Syscalls<Registers = R>>(provider: &Mlx4<S>) -> Self {
+        Self { uar: provider.uar().clone(), blueflame: provider.lease_blueflame() }
+    }
+
+    pub(super) fn has_blueflame(&self) -> bool {
+        self.blueflame.is_some()
+    }
+
+    pub(super) fn give_up_blueflame<S: Syscalls<Registers = R>>(&mut self, provider: &Mlx4<S>) {
+        if let Some(lease) = self.blueflame.take() {
+            provider.return_blueflame(&lease);
+        }
+    }
+
+    /// Has the card fetch the new WQEs of a queue pair.
+    ///
+    /// # Safety
+    ///
+    /// `value` is [`uar::send_doorbell`], big-endian, for a queue pair of this owner.
+    #[inline(always)]
+    pub(super) unsafe fn ring(&self, value: u32) {
+        barrier::to_device();
+        // SAFETY: the page is mapped, and the card only runs WQEs that were posted.
+        unsafe { self.uar.write32(uar::SEND_DOORBELL, value) };
+    }
+
+    /// Writes a WQE into the card in place of a doorbell, if there is a register that it fits.
+    ///
+    /// # Safety
+    ///
+    /// `wqe` has `size` bytes, and is number `index` and the only new one of queue pair `qpn`.
+    #[inline(always)]
+    pub(super) unsafe fn blueflame(
+        &mut self,
+        wqe: NonNull<u8>,
+        size: usize,
+        qpn: u32,
+        index: u32,
+    ) -> bool {
+        let Some(register) = self.blueflame.as_mut().filter(|register| size <= register.half)
+        else {
+            return false;
+        };
+        let words = wqe.cast::<u64>();
+        // SAFETY: slots are whole chunks, so the copy stays in the WQE's, and in the half register.
+        unsafe {
+            let mut control: ControlSegment = transmute!([words.read(), 0]);
+            control.set_blueflame_index(index as u16);
+            control.set_blueflame_qpn(qpn);
+            let [first, _]: [u64; 2] = transmute!(control);
+            words.write_volatile(first);
+            // The card falls back on the WQE in the ring if the copy arrives in pieces.
+            barrier::flush_combined_writes();
+            for chunk in (0..size).step_by(CHUNK) {
+                register.page.write_block(register.offset + chunk, wqe.add(chunk).cast().as_ref());
+            }
+        }
+        barrier::flush_combined_writes();
+        // The halves take turns, so that one WQE can drain while the next is written.
+        register.offset ^= register.half;
+        true
+    }
+}

@@ -1,0 +1,248 @@
+//! Posting to a send queue.
+
+use core::marker::PhantomData;
+
+use uverbs::sys::Syscalls;
+use uverbs::{PostError, Rejected, RemoteRegion, Work};
+use zerocopy::{Immutable, IntoBytes};
+
+use super::doorbell::Doorbell;
+use super::ledger::{self, Cursor, Entry, Ledger};
+use super::payload::{Bounds, Payload, Pieces, Use};
+use super::qp::QueuePair;
+use super::{Qp, Queues, Reliable, ring};
+use crate::hw::U32;
+use crate::hw::wqe::{
+    CHUNK, ControlFlags, ControlSegment, RemoteAddressSegment, SIZE_UNIT, SendOpcode,
+};
+
+/// Posts requests on one queue pair, and rings its doorbell once, when it is dropped.
+///
+/// So `queues.sender(qp)?.send(buffer, id)?;` posts one request, and a sender that is kept for
+/// several calls posts a batch.
+///
+/// Every call hands its data back if it fails, with one of the reasons in [`PostError`].
+pub struct Sender<'q, 'c, S: Syscalls, T = Reliable> {
+    pair: &'q mut QueuePair,
+    doorbell: &'q mut Doorbell<S::Registers>,
+    cursor: Cursor,
+    context: usize,
+    first: u32,
+    /// The size of the last WQE if it suits BlueFlame, else zero.
+    self_contained: usize,
+    owner: PhantomData<(&'q mut Queues<'c, S>, T)>,
+}
+
+/// The parts of a request that its opcode decides.
+struct Operation<H> {
+    opcode: SendOpcode,
+    /// The segments between the control segment and the data.
+    segments: H,
+    usage: Use,
+    /// The most bytes that the other side takes or gives.
+    max_len: u64,
+}
+
+impl Operation<RemoteAddressSegment> {
+    #[inline(always)]
+    fn rdma(opcode: SendOpcode, usage: Use, remote: &RemoteRegion) -> Self {
+        Self {
+            opcode,
+            segments: RemoteAddressSegment::new(remote.iova(), remote.rkey()),
+            usage,
+            max_len: remote.len(),
+        }
+    }
+}
+
+impl<'c, S: Syscalls> Queues<'c, S> {
+    /// Starts to post on a queue pair's send queue.
+    ///
+    /// # Errors
+    ///
+    /// [`PostError::StaleHandle`].
+    #[inline(always)]
+    pub fn sender<T>(&mut self, qp: Qp<T>) -> Result<Sender<'_, 'c, S, T>, PostError> {
+        let pair = self.table.qp_mut(qp.id()).ok_or(PostError::StaleHandle)?;
+        let cursor = pair.send.cursor();
+        Ok(Sender {
+            pair,
+            doorbell: &mut self.doorbell,
+            cursor,
+            context: self.context.id(),
+            first: cursor.head,
+            self_contained: 0,
+            owner: PhantomData,
+        })
+    }
+}
+
+impl<'c, S: Syscalls> Sender<'_, 'c, S, Reliable> {
+    /// Sends a message into the peer's next receive.
+    ///
+    /// # Errors
+    ///
+    /// See [`Sender`].
+    #[inline(always)]
+    pub fn send<P: Payload<'c>>(
+        &mut self,
+        data: P,
+        work: impl Into<Work>,
+    ) -> Result<(), Rejected<P, PostError>> {
+        let operation = Operation {
+            opcode: SendOpcode::Send,
+            segments: (),
+            usage: Use::Source,
+            max_len: u64::MAX,
+        };
+        self.post(operation, data, work.into())
+    }
+
+    /// Writes `data` to the start of `remote`.
+    ///
+    /// # Errors
+    ///
+    /// See [`Sender`].
+    #[inline(always)]
+    pub fn write<P: Payload<'c>>(
+        &mut self,
+        data: P,
+        remote: &RemoteRegion,
+        work: impl Into<Work>,
+    ) -> Result<(), Rejected<P, PostError>> {
+        self.post(Operation::rdma(SendOpcode::Write, Use::Source, remote), data, work.into())
+    }
+
+    /// Fills `into` from the start of `remote`.
+    ///
+    /// # Errors
+    ///
+    /// See [`Sender`].
+    #[inline(always)]
+    pub fn read<P: Pieces<'c>>(
+        &mut self,
+        into: P,
+        remote: &RemoteRegion,
+        work: impl Into<Work>,
+    ) -> Result<(), Rejected<P, PostError>> {
+        self.post(Operation::rdma(SendOpcode::Read, Use::Sink, remote), into, work.into())
+    }
+}
+
+impl<'c, S: Syscalls, T> Sender<'_, 'c, S, T> {
+    /// How many more requests the queue takes.
+    #[inline(always)]
+    pub fn room(&self) -> u32 {
+        self.cursor.room()
+    }
+
+    #[inline(always)]
+    fn post<H: IntoBytes + Immutable, P: Payload<'c>>(
+        &mut self,
+        operation: Operation<H>,
+        data: P,
+        mut work: Work,
+    ) -> Result<(), Rejected<P, PostError>> {
+        // Only the first chunk is covered by the owner bit, and every slot has that much.
+        const { assert!(size_of::<ControlSegment>() + size_of::<H>() <= CHUNK) };
+        if let Err(error) = self.admit(&operation, &data, &mut work) {
+            core::hint::cold_path();
+            return Err(Rejected { error, value: data });
+        }
+        let (wqe, index) = (self.cursor.wqe(), self.cursor.head);
+        let self_contained = data.needs_no_fetch() || operation.opcode == SendOpcode::Read;
+        // SAFETY: the queue has room and the data fits. Its buffers stay in the ledger until the card
+        // reports the request done, and the owner bit is stored after everything that it covers.
+        unsafe {
+            ring::store(wqe.add(size_of::<ControlSegment>()), &operation.segments);
+            let size = data.place(wqe, size_of::<ControlSegment>() + size_of::<H>());
+            let owner_opcode =
+                ControlSegment::owner_opcode(operation.opcode, index, self.cursor.ring.slots());
+            let buffer = self.pair.send.keep(data.into_buffers(), size);
+            self.cursor.push(&mut self.pair.send, Entry { buffer, id: work.id });
+            ring::publish(wqe, &control_segment(owner_opcode, size, work));
+            self.self_contained =
+                if self_contained && size > size_of::<ControlSegment>() { size } else { 0 };
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn admit<H>(
+        &self,
+        operation: &Operation<H>,
+        data: &impl Payload<'c>,
+        work: &mut Work,
+    ) -> Result<(), PostError> {
+        if self.room() <= 1 {
+            core::hint::cold_path();
+            if self.room() == 0 {
+                return Err(if self.pair.is_ready_to_send() {
+                    PostError::Full
+                } else {
+                    PostError::NotConnected
+                });
+            }
+            // Only a completion frees slots, so a full queue must have one coming.
+            work.signalled = true;
+        }
+        let bounds = Bounds {
+            context: self.context,
+            pieces: self.pair.send.pieces,
+            inline: self.pair.inline,
+        };
+        if data.check(&bounds, operation.usage)? <= operation.max_len {
+            Ok(())
+        } else {
+            Err(PostError::TooLong)
+        }
+    }
+}
+
+impl<S: Syscalls, T> Drop for Sender<'_, '_, S, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let posted = self.cursor.head.wrapping_sub(self.first);
+        // SAFETY: the queue pair is this owner's, and `self_contained` describes its only new WQE.
+        unsafe {
+            let written = posted == 1 && self.self_contained != 0 && {
+                let wqe = self.cursor.ring.slot(self.first);
+                self.doorbell.blueflame(wqe, self.self_contained, self.pair.number, self.first)
+            };
+            if posted != 0 && !written {
+                self.doorbell.ring(self.pair.doorbell);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn control_segment(owner_opcode: u32, size: usize, work: Work) -> ControlSegment {
+    let mut flags = ControlFlags::empty();
+    flags.set(ControlFlags::SIGNALED, work.signalled);
+    flags.set(ControlFlags::SOLICITED, work.solicited);
+    let fence = if work.fenced { ControlSegment::FENCE } else { 0 };
+    ControlSegment {
+        owner_opcode: U32::new(owner_opcode),
+        qpn_size: U32::new(u32::from((size / SIZE_UNIT) as u8) | fence),
+        flags: U32::new(flags.bits()),
+        immediate: U32::ZERO,
+    }
+}
+
+/// Makes every slot of a send queue the CPU's, as the card expects before it leaves reset.
+///
+/// # Safety
+///
+/// The queue pair is in reset, or not yet created.
+pub(super) unsafe fn disown_all(queue: &mut Ledger) {
+    let control =
+        ControlSegment { owner_opcode: U32::new(ControlSegment::OWNER), ..ControlSegment::ZERO };
+    for wqe in (0..queue.ring.slots()).map(|index| queue.ring.slot(index)) {
+        // SAFETY: the caller's contract, and a slot has `stride` bytes.
+        unsafe {
+            ring::store(wqe, &control);
+            ledger::stamp(wqe, queue.ring.stride() / CHUNK - 1);
+        }
+    }
+}
