@@ -10,6 +10,8 @@
 //! - a rereg builds the new translation first, so a failure leaves the region as it was;
 //! - a freed key's MPT entry goes to the back of the queue, and comes back under another key.
 
+#[cfg(any(feature = "vfio", all(feature = "x86", target_arch = "x86_64")))]
+mod bars;
 mod bringup;
 mod card;
 mod dma;
@@ -28,6 +30,10 @@ mod profile;
 mod table;
 mod translation;
 mod verbs;
+#[cfg(feature = "vfio")]
+pub mod vfio;
+#[cfg(all(feature = "x86", target_arch = "x86_64"))]
+pub mod x86;
 
 pub use card::Card;
 pub use events::Event;

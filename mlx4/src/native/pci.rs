@@ -126,7 +126,7 @@ pub(super) fn poll(
     }
 }
 
-fn identify(ids: u32) -> Result<u16, Fault> {
+pub(super) fn identify(ids: u32) -> Result<u16, Fault> {
     match (ids as u16, (ids >> 16) as u16) {
         (VENDOR_MELLANOX, device @ (DEVICE_CONNECTX3 | DEVICE_CONNECTX3_PRO)) => Ok(device),
         (VENDOR_MELLANOX, DEVICE_CONNECTX3_VF) => Err(Fault::advising(

@@ -1,0 +1,182 @@
+//! The card in a Linux process, with no kernel driver but `vfio-pci`.
+//!
+//! The IOMMU confines the card to registered memory and the driver's own pages. Needs Linux 5.4,
+//! or 5.12 in a process that forks; a child must leave the card alone, and must not drop it.
+//!
+//! ```no_run
+//! use mlx4::native::vfio::Vfio;
+//! use mlx4::native::{Card, Profile, Slot};
+//!
+//! const PROFILE: Profile = Profile::SMALLEST;
+//! let mut slots = [Slot::EMPTY; PROFILE.slots()];
+//! let card = Card::open(Vfio::open("03:00.0".parse()?)?, &PROFILE, &mut slots)?;
+//! # Ok::<(), uverbs::Error>(())
+//! ```
+
+mod abi;
+mod address;
+mod device;
+mod iommu;
+
+use core::alloc::Layout;
+use core::ptr::{self, NonNull};
+use core::time::Duration;
+
+use rustix::fd::OwnedFd;
+use rustix::io::{self, Errno as Refusal};
+use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::time::{ClockId, Timespec, clock_gettime};
+use uverbs::linux::pages;
+use uverbs::sys::{Mmio, PageKind, PageRequest, Pages, Placement};
+use uverbs::{Errno, Error, Fault};
+
+use self::abi::RegionInfo;
+pub use self::address::PciAddress;
+use self::iommu::{Iommu, MAX_ALIGNMENT};
+use super::bars::{BARS, Bars};
+use super::{BusRun, DmaRange, Platform, Window};
+
+/// A card that this process owns through VFIO.
+pub struct Vfio {
+    bars: [Bar; 2],
+    device: OwnedFd,
+    /// Where configuration space lies in `device`.
+    config: u64,
+    /// Closed last, when the kernel has stopped the card.
+    iommu: Iommu,
+}
+
+impl Vfio {
+    /// Takes the card at `address`, which must be bound to `vfio-pci`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::System`], which says what to do, if there is no such card, it is bound elsewhere or
+    /// in use, it is behind no IOMMU, or this user may not open it.
+    pub fn open(address: PciAddress) -> Result<Self, Error> {
+        let (device, iommu) = device::open(address)?;
+        let [registers, doorbells] = BARS;
+        let bars = [Bar::map(&device, registers)?, Bar::map(&device, doorbells)?];
+        let config = region(&device, abi::CONFIG_REGION)?.file_offset;
+        Ok(Self { bars, device, config, iommu })
+    }
+
+    fn config_position(&self, offset: u8) -> u64 {
+        self.config.saturating_add(offset.into())
+    }
+}
+
+// SAFETY: the kernel pins what it maps and keeps it so until it is unmapped. Each mapping is one run
+// of bus addresses that shares the memory's alignment, up to the most that `allocate` accepts.
+unsafe impl Platform for Vfio {
+    type Registers = Mmio;
+
+    fn page_size(&self) -> usize {
+        rustix::param::page_size()
+    }
+
+    fn read_config(&self, offset: u8) -> u32 {
+        let mut word = [0; 4];
+        let read = io::pread(&self.device, &mut word, self.config_position(offset));
+        if read == Ok(word.len()) { u32::from_le_bytes(word) } else { u32::MAX }
+    }
+
+    unsafe fn write_config(&self, offset: u8, value: u32) {
+        // As on the bus itself, a write to a card that has gone is dropped.
+        let _ = io::pwrite(&self.device, &value.to_le_bytes(), self.config_position(offset));
+    }
+
+    fn registers(&self, window: Window) -> Result<Mmio, Fault> {
+        Bars(self.bars.each_ref().map(|bar| (bar.start, bar.len))).window(window)
+    }
+
+    fn allocate(&self, layout: Layout, _contiguous: bool) -> Result<NonNull<u8>, Fault> {
+        if layout.align() as u64 > MAX_ALIGNMENT {
+            return Err(Errno::ENOMEM.into());
+        }
+        // Base pages will do: the IOMMU is what makes them contiguous.
+        let placement = Placement::Congruent { iova: 0, modulus: layout.align() as u64 };
+        let pages = pages::allocate(&PageRequest { placement, ..PageRequest::new(layout.size()) });
+        Ok(pages.or(Err(Errno::ENOMEM))?.bytes.cast())
+    }
+
+    unsafe fn free(&self, memory: NonNull<[u8]>) {
+        // SAFETY: whole base pages are their own mapping; the rest is the caller's contract.
+        unsafe { pages::free(Pages { bytes: memory, mapping: memory, kind: PageKind::Base }) }
+    }
+
+    unsafe fn map_dma(&self, range: DmaRange) -> Result<u64, Fault> {
+        // SAFETY: the caller's contract.
+        unsafe { self.iommu.map(range) }
+    }
+
+    unsafe fn unmap_dma(&self, range: DmaRange, iova: u64) {
+        self.iommu.unmap(iova, range.len);
+    }
+
+    fn bus_run(&self, range: DmaRange, iova: u64, address: usize) -> BusRun {
+        let offset = address.wrapping_sub(range.start);
+        BusRun {
+            bus_address: iova.wrapping_add(offset as u64),
+            len: range.len.saturating_sub(offset),
+        }
+    }
+
+    fn now(&self) -> Duration {
+        clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
+    }
+
+    fn relax(&self) {
+        rustix::thread::sched_yield();
+    }
+
+    fn delay(&self, duration: Duration) {
+        let end = self.now().saturating_add(duration);
+        // A signal can cut a sleep short.
+        while let Some(Ok(left)) = end.checked_sub(self.now()).map(Timespec::try_from) {
+            let _ = rustix::thread::nanosleep(&left);
+        }
+    }
+}
+
+/// A whole BAR, mapped until this is dropped.
+struct Bar {
+    start: Mmio,
+    len: usize,
+}
+
+impl Bar {
+    fn map(device: &OwnedFd, bar: u8) -> Result<Self, Error> {
+        let RegionInfo { len, file_offset, .. } = region(device, bar.into())?;
+        let (len, rights) = (len as usize, ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the kernel picks addresses that are not in use.
+        let start = unsafe {
+            mm::mmap(ptr::null_mut(), len, rights, MapFlags::SHARED, device, file_offset)
+        };
+        let start = start.and_then(|start| NonNull::new(start.cast()).ok_or(Refusal::FAULT));
+        Ok(Self { start: Mmio::new(start.map_err(system("map a BAR of the card"))?), len })
+    }
+}
+
+impl Drop for Bar {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and windows onto it end with the platform.
+        let _ = unsafe { mm::munmap(self.start.base().as_ptr().cast(), self.len) };
+    }
+}
+
+fn region(device: &OwnedFd, index: u32) -> Result<RegionInfo, Error> {
+    let mut info = RegionInfo { size: abi::size::<RegionInfo>(), index, ..RegionInfo::default() };
+    // SAFETY: the request fills `info`, within the size that it states.
+    unsafe { abi::call(device, abi::DEVICE_GET_REGION_INFO, &raw mut info) }
+        .map_err(system("query a region of the card"))?;
+    Ok(info)
+}
+
+fn fault(refusal: Refusal) -> Fault {
+    Errno(refusal.raw_os_error() as u16).into()
+}
+
+fn system(action: &'static str) -> impl Fn(Refusal) -> Error {
+    move |refusal| Error::System { action, fault: fault(refusal) }
+}
