@@ -34,7 +34,7 @@ pub(crate) struct TimedOut(Duration);
 
 impl fmt::Display for TimedOut {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the guest was stopped after {:?}; --timeout allows more", self.0)
+        write!(f, "timed out: the guest was stopped after {:?}", self.0)
     }
 }
 

@@ -5,6 +5,7 @@ mod debian;
 mod guest;
 mod machine;
 mod test;
+mod unikernel;
 
 use std::ffi::OsString;
 use std::io;
@@ -16,6 +17,7 @@ use clap::Parser;
 use crate::guest::Guest;
 use crate::machine::TimedOut;
 use crate::test::Test;
+use crate::unikernel::Unikernel;
 
 /// The statuses of `timeout(1)`, which keep our own failures apart from a guest command's.
 const TIMED_OUT: u8 = 124;
@@ -26,6 +28,8 @@ const FAILED: u8 = 125;
 enum Task {
     /// Install the Debian packages that the tests need, and run every test
     Test(Test),
+    /// Build the example that needs no operating system, and boot it with the card model attached
+    Unikernel(Unikernel),
     /// Run a command of this machine in a Linux guest that has the card model attached
     Guest {
         #[command(flatten)]
@@ -40,6 +44,7 @@ impl Task {
     fn run(self) -> Result<u8> {
         match self {
             Self::Test(test) => Ok(test.run()),
+            Self::Unikernel(unikernel) => unikernel.run(),
             Self::Guest { guest, command } => {
                 guest.run(&command, &mut io::stdout(), &mut io::stderr())
             }

@@ -113,7 +113,7 @@ fn a_kernel_crash_is_shown() {
 fn a_timeout_leaves_nothing_behind() {
     let temporary = tempfile::tempdir().unwrap();
     let output = guest(&["--timeout=1"], "sleep 1000").env("TMPDIR", temporary.path()).output();
-    assert_fails(&output.unwrap(), 124, "--timeout");
+    assert_fails(&output.unwrap(), 124, "timed out");
     assert_nothing_left(temporary.path());
 }
 

@@ -1,4 +1,5 @@
 # What runs on Linux's mlx4 driver: first other people's programs, which judge the model.
+vfio_tests=$1
 
 # The figures are those that real ConnectX-3 cards report.
 real_card_figures() {
@@ -42,3 +43,4 @@ python_suite() (
 check "ibv_devinfo" real_card_figures
 check "ibv_rc_pingpong" ping_pong
 check "rdma-core's MRTest and PDTest" python_suite
+check "VFIO without an IOMMU" "$vfio_tests" --ignored without_an_iommu

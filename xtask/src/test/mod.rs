@@ -1,6 +1,6 @@
 //! `cargo xtask test`: every test of the project, tier by tier.
 
-use std::ffi::OsStr;
+use std::path::PathBuf;
 use std::time::Instant;
 use std::{env, io};
 
@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 
 use crate::guest::{self, Guest, Kernel};
+use crate::unikernel::{self, Unikernel};
 use crate::{cargo, debian};
 
 /// What the tests that compile C need.
@@ -26,6 +27,10 @@ enum Tier {
     /// The same on Linux 6.1, with 32-byte CQEs
     #[value(name = "linux-6.1")]
     Linux6_1,
+    /// Our own driver in a Linux process, behind an IOMMU
+    Vfio,
+    /// Our own driver with no operating system, which also proves that it needs no heap
+    Unikernel,
     /// `cargo xtask guest` itself
     Harness,
 }
@@ -38,9 +43,10 @@ impl Tier {
     fn guest(self) -> Option<Guest> {
         let guest = Guest::default();
         match self {
-            Self::Host => None,
+            Self::Host | Self::Unikernel => None,
             Self::Linux6_12 => Some(Guest { rxe: true, ..guest }),
             Self::Linux6_1 => Some(Guest { kernel: Kernel::V6_1, rxe: true, cqe32: true, ..guest }),
+            Self::Vfio => Some(Guest { vfio: true, cards: 2, ..guest }),
             Self::Harness => Some(guest),
         }
     }
@@ -49,7 +55,8 @@ impl Tier {
     fn prepare(self) -> Result<()> {
         match self {
             Self::Linux6_12 | Self::Linux6_1 => debian::require(SUITE_PACKAGES)?,
-            Self::Host | Self::Harness => {}
+            Self::Unikernel => debian::require(unikernel::PACKAGES)?,
+            Self::Host | Self::Vfio | Self::Harness => {}
         }
         self.guest().map_or(Ok(()), |guest| guest.prepare().map(drop))
     }
@@ -57,20 +64,29 @@ impl Tier {
     fn run(self) -> Result<()> {
         match self {
             Self::Host => cargo::run(&["test", "--workspace", "--no-fail-fast"]),
-            Self::Linux6_12 | Self::Linux6_1 => self.in_guest(include_str!("linux.sh"), &[]),
+            Self::Linux6_12 | Self::Linux6_1 => self.in_guest(include_str!("linux.sh"), &["vfio"]),
+            Self::Vfio => self.in_guest(include_str!("vfio.sh"), &["vfio"]),
+            Self::Unikernel => {
+                ensure!(Unikernel::default().run()? == 0, "the image reported a failure");
+                Ok(())
+            }
             Self::Harness => {
-                cargo::run(&["test", "--package=xtask", "--test=guest", "--", "--ignored"])
+                cargo::run(&["test", "--workspace", "--test=guest", "--", "--ignored"])
             }
         }
     }
 
-    /// Runs a script of `check` lines in one boot, with `arguments` as its `$1` onwards.
-    fn in_guest(self, script: &str, arguments: &[&OsStr]) -> Result<()> {
+    /// Runs a script of `check` lines in one boot, with the paths of the named test binaries and
+    /// examples as its arguments.
+    fn in_guest(self, script: &str, programs: &[&str]) -> Result<()> {
         let script = [include_str!("check.sh"), script, "exit $failed"].join("\n");
-        let shell = ["sh", "-c", &script, "checks"].map(OsStr::new);
+        let mut command = ["sh", "-c", &script, "checks"].map(PathBuf::from).to_vec();
+        for program in programs {
+            // The host tier's selection, so that nothing is built again with other features.
+            command.push(cargo::build(&["test", "--workspace", "--no-run"], program)?);
+        }
         let guest = self.guest().unwrap_or_default();
-        let status =
-            guest.run(&[&shell, arguments].concat(), &mut io::stdout(), &mut io::stderr())?;
+        let status = guest.run(&command, &mut io::stdout(), &mut io::stderr())?;
         ensure!(status == 0, "a check failed in the guest");
         Ok(())
     }
@@ -91,7 +107,10 @@ impl Test {
         // Nobody reads the warning in CI, and whoever names a tier wants it run.
         let may_skip = self.tiers.is_empty() && !env::var("CI").is_ok_and(|ci| ci == "true");
 
-        let packages = [HOST_PACKAGES, guest::PACKAGES, SUITE_PACKAGES].concat();
+        let mut packages =
+            [HOST_PACKAGES, guest::PACKAGES, SUITE_PACKAGES, unikernel::PACKAGES].concat();
+        packages.sort_unstable();
+        packages.dedup();
         println!("The tests need these Debian packages: {}", packages.join(" "));
         if let Err(error) = debian::require(&packages) {
             eprintln!("warning: {error:#}");

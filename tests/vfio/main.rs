@@ -1,0 +1,31 @@
+//! The native driver over VFIO. Run in `cargo xtask guest --vfio --cards 2`, one test at a time.
+
+mod mapping;
+mod refusals;
+
+use mlx4::Mlx4;
+use mlx4::native::vfio::Vfio;
+use mlx4::native::{self, Card, File, Profile};
+use uverbs::{Context, Error, Slot};
+
+/// The card that the guest binds to `vfio-pci`.
+const CARD: &str = "0000:00:04.0";
+
+fn open(address: &str) -> Result<Vfio, Error> {
+    Vfio::open(address.parse()?)
+}
+
+/// Brings the card up for `test`, and shuts it down afterwards.
+fn with_card(test: impl FnOnce(&Card<'_, Vfio>)) {
+    let mut slots = vec![native::Slot::EMPTY; Profile::DEFAULT.slots()];
+    let card = Card::open(open(CARD).unwrap(), &Profile::DEFAULT, &mut slots).unwrap();
+    test(&card);
+    card.close().unwrap();
+}
+
+fn with_context(test: impl FnOnce(&Context<'_, Mlx4<File<'_, Vfio>>>)) {
+    with_card(|card| {
+        let mut slots = [const { Slot::new() }; 16];
+        test(&Context::open(card.file().unwrap(), &mut slots).unwrap());
+    });
+}
