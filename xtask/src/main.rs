@@ -1,6 +1,7 @@
 //! Project automation: `cargo xtask --help`.
 
 mod cargo;
+mod conformance;
 mod debian;
 mod guest;
 mod machine;
@@ -14,7 +15,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 
-use crate::guest::Guest;
+use crate::guest::{Guest, Kernel};
 use crate::machine::TimedOut;
 use crate::test::Test;
 use crate::unikernel::Unikernel;
@@ -30,6 +31,12 @@ enum Task {
     Test(Test),
     /// Build the example that needs no operating system, and boot it with the card model attached
     Unikernel(Unikernel),
+    /// Run rdma-core's Python suite on the card model, with InfiniBand and with Ethernet ports
+    Conformance {
+        /// Debian's kernel to boot
+        #[arg(long, default_value = "6.12")]
+        kernel: Kernel,
+    },
     /// Run a command of this machine in a Linux guest that has the card model attached
     Guest {
         #[command(flatten)]
@@ -45,6 +52,7 @@ impl Task {
         match self {
             Self::Test(test) => Ok(test.run()),
             Self::Unikernel(unikernel) => unikernel.run(),
+            Self::Conformance { kernel } => conformance::run(kernel).map(|()| 0),
             Self::Guest { guest, command } => {
                 guest.run(&command, &mut io::stdout(), &mut io::stderr())
             }

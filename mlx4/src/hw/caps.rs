@@ -21,6 +21,8 @@ flags! {
         const BAD_QKEY_COUNTER = 1 << 9;
         /// The two ports may be of different types.
         const MIXED_PORTS = 1 << 12;
+        /// Segmentation, with headers of any length.
+        const SEGMENTATION = 1 << 15;
         /// Memory windows.
         const MEMORY_WINDOWS = 1 << 16;
         /// Atomic operations.

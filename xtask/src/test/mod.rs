@@ -9,12 +9,10 @@ use clap::{Args, ValueEnum};
 
 use crate::guest::{self, Guest, Kernel};
 use crate::unikernel::{self, Unikernel};
-use crate::{cargo, debian};
+use crate::{cargo, conformance, debian};
 
 /// What the tests that compile C need.
 const HOST_PACKAGES: &[&str] = &["gcc", "libc6-dev", "libibverbs-dev", "linux-libc-dev"];
-/// rdma-core's Python suite and the bindings that it is written on.
-const SUITE_PACKAGES: &[&str] = &["python3-pyverbs", "rdma-core"];
 
 /// A group of tests that need the same things.
 #[derive(Clone, Copy, ValueEnum)]
@@ -31,6 +29,10 @@ enum Tier {
     Vfio,
     /// Our own driver with no operating system, which also proves that it needs no heap
     Unikernel,
+    /// rdma-core's Python suite on the model
+    Conformance,
+    /// Linux's Ethernet driver between two cabled cards
+    Ethernet,
     /// `cargo xtask guest` itself
     Harness,
 }
@@ -47,16 +49,20 @@ impl Tier {
             Self::Linux6_12 => Some(Guest { rxe: true, ..guest }),
             Self::Linux6_1 => Some(Guest { kernel: Kernel::V6_1, rxe: true, cqe32: true, ..guest }),
             Self::Vfio => Some(Guest { vfio: true, cards: 2, ..guest }),
-            Self::Harness => Some(guest),
+            // Two CPUs, so that the driver spreads frames over two rings.
+            Self::Ethernet => Some(Guest { ethernet: true, cards: 2, cpus: 2, ..guest }),
+            Self::Conformance | Self::Harness => Some(guest),
         }
     }
 
     /// Fetches what the tier needs. A failure here is the machine's, not the project's.
     fn prepare(self) -> Result<()> {
         match self {
-            Self::Linux6_12 | Self::Linux6_1 => debian::require(SUITE_PACKAGES)?,
+            Self::Linux6_12 | Self::Linux6_1 | Self::Conformance => {
+                debian::require(conformance::PACKAGES)?
+            }
             Self::Unikernel => debian::require(unikernel::PACKAGES)?,
-            Self::Host | Self::Vfio | Self::Harness => {}
+            Self::Host | Self::Vfio | Self::Ethernet | Self::Harness => {}
         }
         self.guest().map_or(Ok(()), |guest| guest.prepare().map(drop))
     }
@@ -70,6 +76,8 @@ impl Tier {
                 ensure!(Unikernel::default().run()? == 0, "the image reported a failure");
                 Ok(())
             }
+            Self::Conformance => conformance::run(Kernel::V6_12),
+            Self::Ethernet => self.in_guest(include_str!("mlx4_en.sh"), &[]),
             Self::Harness => {
                 cargo::run(&["test", "--workspace", "--test=guest", "--", "--ignored"])
             }
@@ -108,7 +116,7 @@ impl Test {
         let may_skip = self.tiers.is_empty() && !env::var("CI").is_ok_and(|ci| ci == "true");
 
         let mut packages =
-            [HOST_PACKAGES, guest::PACKAGES, SUITE_PACKAGES, unikernel::PACKAGES].concat();
+            [HOST_PACKAGES, guest::PACKAGES, conformance::PACKAGES, unikernel::PACKAGES].concat();
         packages.sort_unstable();
         packages.dedup();
         println!("The tests need these Debian packages: {}", packages.join(" "));

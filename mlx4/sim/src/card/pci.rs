@@ -23,6 +23,7 @@ const DEVICE_CAPABILITIES: usize = EXPRESS + 0x04;
 const DEVICE_CONTROL: usize = EXPRESS + 0x08;
 const LINK_CAPABILITIES: usize = EXPRESS + 0x0c;
 const LINK_CONTROL: usize = EXPRESS + 0x10;
+const LINK_SPEEDS: usize = EXPRESS + 0x2c;
 const MSIX: usize = 0x9c;
 
 const MEMORY_ENABLE: u32 = 1 << 1;
@@ -34,6 +35,7 @@ const EXPRESS_V2_ENDPOINT: u32 = 0x0002_0010;
 const CAN_RESET_FUNCTION: u32 = 1 << 28;
 const RESET_FUNCTION: u32 = 1 << 15;
 const GEN3_X8: u32 = 0x83;
+const GEN1_TO_GEN3: u32 = 0xe;
 const MSIX_ID: u32 = 0x11;
 const MSIX_MASK_ALL: u32 = 1 << 30;
 const MSIX_ENABLE: u32 = 1 << 31;
@@ -80,6 +82,7 @@ impl Pci {
             (DEVICE_CONTROL, 0, 0xffff),
             (LINK_CAPABILITIES, GEN3_X8, 0),
             (LINK_CONTROL, GEN3_X8 << 16, 0xffff),
+            (LINK_SPEEDS, GEN1_TO_GEN3, 0),
             (MSIX, MSIX_ID | (VECTORS as u32 - 1) << 16, MSIX_MASK_ALL | MSIX_ENABLE),
             (MSIX + 4, MSIX_TABLE as u32, 0),
             (MSIX + 8, MSIX_PENDING as u32, 0),

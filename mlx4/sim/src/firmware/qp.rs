@@ -7,7 +7,6 @@ use mlx4::hw::qp::{
     NOTIFY_DRAINED, OptionalParameters, Path, QpContext, QpMailbox, QpState, RemoteAccess, Service,
 };
 use mlx4::hw::uar::{FIRST_QUEUE_UAR, ReceiveRecord};
-use mlx4::hw::wqe::CHUNK;
 
 use super::{Outcome, done, ensure, output};
 use crate::card::Card;
@@ -87,9 +86,7 @@ impl<H: Host> Card<H> {
         let qp =
             Qp::new(context, Service::from_raw(context.service()).ok_or(Status::BadParameter)?);
         self.check_uar(context.uar.get())?;
-        // An RSS QP has no queues, and the receiving end of XRC has no use for its own.
-        if qp.rss.is_none() && qp.send.ring.slots > 1 {
-            ensure(qp.send.ring.stride >= CHUNK, Status::BadParameter)?;
+        if qp.rss.is_none() {
             ensure(
                 context.log_sq_size() <= self.config.caps.log_max_qp_size,
                 Status::ExceedsLimit,
