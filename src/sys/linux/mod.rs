@@ -26,7 +26,7 @@ pub use process::process;
 pub use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::fs::{Access, AtFlags};
 use rustix::ioctl::{Ioctl, IoctlOutput, Opcode};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::rand::GetRandomFlags;
 use rustix::time::ClockId;
 use rustix::{io, param};
@@ -145,7 +145,17 @@ unsafe impl Syscalls for Linux {
         // SAFETY: the kernel picks an unused address.
         let base =
             unsafe { mm::mmap(ptr::null_mut(), len, rights, MapFlags::SHARED, self, offset) };
-        Ok(Mmio::new(NonNull::new(base.map_err(fault)?.cast()).ok_or(Errno::ENOMEM)?))
+        let base = NonNull::new(base.map_err(fault)?).ok_or(Errno::ENOMEM)?;
+        let registers = Mmio::new(base.cast());
+        // A child has no use for the page, and on x86 a fork fails with ENOMEM if the page's cache
+        // mode is not the one on the kernel's record, as can happen to a write-combining one.
+        // SAFETY: the mapping is new, and the advice changes nothing in this process.
+        unsafe {
+            mm::madvise(base.as_ptr(), len, Advice::LinuxDontFork)
+                .inspect_err(|_| self.unmap(&registers))
+                .map_err(fault)?;
+        }
+        Ok(registers)
     }
 
     unsafe fn unmap(&self, registers: &Mmio) {
