@@ -70,7 +70,9 @@ impl Tier {
     fn run(self) -> Result<()> {
         match self {
             Self::Host => cargo::run(&["test", "--workspace", "--no-fail-fast"]),
-            Self::Linux6_12 | Self::Linux6_1 => self.in_guest(include_str!("linux.sh"), &["vfio"]),
+            Self::Linux6_12 | Self::Linux6_1 => {
+                self.in_guest(include_str!("linux.sh"), &["vfio", "linux"])
+            }
             Self::Vfio => self.in_guest(include_str!("vfio.sh"), &["vfio"]),
             Self::Unikernel => {
                 ensure!(Unikernel::default().run()? == 0, "the image reported a failure");
