@@ -115,7 +115,8 @@ fn unpack(suite: &Path) -> Result<()> {
 
 /// Runs the suite in `guest`, and returns the runner's records.
 fn boot(guest: &Guest, setup: &str, suite: &Path) -> Result<Vec<Value>> {
-    let script = format!(r#"{setup} && cd "$1" && exec {PYTHON} -c "$2" --dev mlx4_0"#);
+    // Unless it is given a GID, the suite starts two processes for each one, before each test.
+    let script = format!(r#"{setup} && cd "$1" && exec {PYTHON} -c "$2" --dev mlx4_0 --gid 0"#);
     let [shell, option, script, name, runner] =
         ["sh", "-c", &script, "conformance", include_str!("runner.py")].map(OsStr::new);
     let mut report = Vec::new();

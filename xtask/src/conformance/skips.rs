@@ -33,7 +33,7 @@ const KNOWN: &[(&str, &[&str])] = &[
     ),
     (
         "they need RoCE v2, or the suite itself excludes the ConnectX-3",
-        &["UDP with RoCEv2", "No supported port is up", "Indirection Table size in CX3"],
+        &["UDP with RoCEv2", "Indirection Table size in CX3"],
     ),
 ];
 

@@ -5,6 +5,7 @@ mod completions;
 mod connected;
 mod datagrams;
 mod ethernet;
+mod hostile;
 mod keys;
 mod rig;
 mod violations;
