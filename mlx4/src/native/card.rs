@@ -57,12 +57,12 @@ impl<'slots, P: Platform> Card<'slots, P> {
     /// what is wrong with the profile or the slots. The card has then been given back, and all of
     /// its memory freed.
     pub fn open(platform: P, profile: &Profile, slots: &'slots mut [Slot]) -> Result<Self, Error> {
-        Error::check_limit(
-            "the number of slots that the profile needs",
-            profile.slots() as u64,
-            slots.len() as u64,
-        )?;
-        let (slots, _surplus) = slots.split_at_mut(profile.slots());
+        let too_few = Error::OverLimit {
+            what: "Profile::slots()",
+            asked: profile.slots() as u64,
+            limit: slots.len() as u64,
+        };
+        let slots = slots.get_mut(..profile.slots()).ok_or(too_few)?;
         let mut hardware =
             Hardware::claim(&platform, profile).map_err(failed_to("claim the card"))?;
         let function = &hardware.firmware.function;

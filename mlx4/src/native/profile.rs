@@ -4,6 +4,7 @@ use core::time::Duration;
 
 use uverbs::LinkLayer;
 
+use super::events;
 use super::icm::{Geometry, IcmPlan};
 
 /// The sizes of the driver's tables, and the type of each port. All of it is fixed at bring-up.
@@ -84,13 +85,13 @@ impl Profile {
         // A card asked for 8,620 KiB for 4.19 GiB of ICM: 8 bytes a page, and a little more.
         const ICM_BYTES_PER_AUX_BYTE: u64 = 512;
         const AUX_MARGIN: u64 = 256 << 10;
-        // The mailboxes, the event queue, and the rounding of the three areas.
-        const OTHER_PAGES: u64 = 8;
+        // The mailboxes, and the rounding of the other four areas.
+        const OTHER_PAGES: u64 = 6;
 
         let plan = IcmPlan::new(self, &Geometry::CONNECTX3);
         let aux = plan.address_space / ICM_BYTES_PER_AUX_BYTE + AUX_MARGIN;
         let other = (page_size as u64).saturating_mul(OTHER_PAGES);
-        saturate(other.saturating_add(FIRMWARE_AREA + aux + plan.backed))
+        saturate(other.saturating_add(FIRMWARE_AREA + aux + plan.backed + events::ring_size(self)))
     }
 }
 

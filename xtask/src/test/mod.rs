@@ -1,5 +1,7 @@
 //! `cargo xtask test`: every test of the project, tier by tier.
 
+mod differential;
+
 use std::path::PathBuf;
 use std::time::Instant;
 use std::{env, io};
@@ -25,6 +27,8 @@ enum Tier {
     /// The same on Linux 6.1, with 32-byte CQEs
     #[value(name = "linux-6.1")]
     Linux6_1,
+    /// The contexts that Linux and our own driver give the card for the same verbs
+    Differential,
     /// Our own driver in a Linux process, behind an IOMMU
     Vfio,
     /// Our own driver with no operating system, which also proves that it needs no heap
@@ -51,7 +55,7 @@ impl Tier {
             Self::Vfio => Some(Guest { vfio: true, cards: 2, ..guest }),
             // Two CPUs, so that the driver spreads frames over two rings.
             Self::Ethernet => Some(Guest { ethernet: true, cards: 2, cpus: 2, ..guest }),
-            Self::Conformance | Self::Harness => Some(guest),
+            Self::Conformance | Self::Differential | Self::Harness => Some(guest),
         }
     }
 
@@ -62,7 +66,7 @@ impl Tier {
                 debian::require(conformance::PACKAGES)?
             }
             Self::Unikernel => debian::require(unikernel::PACKAGES)?,
-            Self::Host | Self::Vfio | Self::Ethernet | Self::Harness => {}
+            Self::Host | Self::Differential | Self::Vfio | Self::Ethernet | Self::Harness => {}
         }
         self.guest().map_or(Ok(()), |guest| guest.prepare().map(drop))
     }
@@ -73,6 +77,7 @@ impl Tier {
             Self::Linux6_12 | Self::Linux6_1 => {
                 self.in_guest(include_str!("linux.sh"), &["vfio", "linux"])
             }
+            Self::Differential => differential::run(),
             Self::Vfio => self.in_guest(include_str!("vfio.sh"), &["vfio"]),
             Self::Unikernel => {
                 ensure!(Unikernel::default().run()? == 0, "the image reported a failure");
@@ -137,7 +142,7 @@ impl Test {
                 Err(error) => (may_skip, format!("*** COULD NOT RUN *** {error:#}")),
             };
             failed |= !passes;
-            summary += &format!("{:<12}{verdict}\n", tier.name());
+            summary += &format!("{:<14}{verdict}\n", tier.name());
         }
         print!("\n==== summary ====\n{summary}");
         failed.into()

@@ -25,6 +25,7 @@ pub struct SimHost {
     allocations: BTreeMap<usize, Allocation>,
     /// By their bus address, in pages.
     mapped: FxHashMap<u64, MappedPage>,
+    requests_until_refusal: Option<usize>,
 }
 
 struct Allocation {
@@ -52,7 +53,13 @@ struct MappedPage {
 
 impl SimHost {
     pub(super) fn new(page_size: usize, scattered: bool) -> Self {
-        Self { page_size, scattered, allocations: BTreeMap::new(), mapped: FxHashMap::default() }
+        Self {
+            page_size,
+            scattered,
+            allocations: BTreeMap::new(),
+            mapped: FxHashMap::default(),
+            requests_until_refusal: None,
+        }
     }
 
     /// How much memory has been allocated and not freed.
@@ -65,7 +72,19 @@ impl SimHost {
         self.mapped.len()
     }
 
+    /// Grants `count` more requests to allocate or to map, and refuses the one after with `ENOMEM`.
+    pub fn refuse_after(&mut self, count: usize) {
+        self.requests_until_refusal = Some(count);
+    }
+
+    fn admit_request(&mut self) -> Result<(), Errno> {
+        let Some(left) = self.requests_until_refusal else { return Ok(()) };
+        self.requests_until_refusal = left.checked_sub(1);
+        if left == 0 { Err(Errno::ENOMEM) } else { Ok(()) }
+    }
+
     pub(super) fn allocate(&mut self, layout: Layout, contiguous: bool) -> Option<NonNull<u8>> {
+        self.admit_request().ok()?;
         // Asked for no alignment, the allocator hands out untouched pages and need not clear them.
         let padded = Layout::array::<u8>(layout.size().checked_add(layout.align())?).ok()?;
         // SAFETY: the size is at least the alignment, which is not zero.
@@ -90,6 +109,7 @@ impl SimHost {
     ///
     /// As for [`Platform::map_dma`](mlx4::native::Platform::map_dma).
     pub(super) unsafe fn map(&mut self, range: DmaRange) -> Result<(), Errno> {
+        self.admit_request()?;
         let is_ours = self.allocation_at(range.start).is_some_and(|(rest, _)| range.len <= rest);
         if !is_ours {
             probe(range)?;

@@ -1,0 +1,10 @@
+//! The native driver, on the card model in this process.
+
+mod bringup;
+mod churn;
+mod commands;
+mod differential;
+mod failures;
+mod queue_pairs;
+mod regions;
+mod rig;
