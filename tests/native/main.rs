@@ -5,6 +5,7 @@ mod churn;
 mod commands;
 mod differential;
 mod failures;
+mod platform;
 mod queue_pairs;
 mod regions;
 mod rig;
