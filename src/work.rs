@@ -67,6 +67,8 @@ pub enum PostError {
     InlineTooLong,
     #[error("the data is longer than the remote range, or than the 2 GiB that a message can have")]
     TooLong,
+    #[error("an atomic operation needs 8 bytes here, and 8 at an aligned remote address")]
+    NotAWord,
     #[error("the buffer belongs to another context")]
     ForeignBuffer,
     #[error("the card may not write the buffer: its region lacks LOCAL_WRITE")]

@@ -5,7 +5,7 @@ use core::fmt;
 use uverbs::{Buffer, WorkError, WorkStatus};
 
 use super::QpId;
-use crate::hw::cqe::{Cqe, Syndrome};
+use crate::hw::cqe::{Cqe, ReceiveOpcode, Syndrome};
 use crate::hw::wqe::SendOpcode;
 
 /// The end of a request, or the return of one of its buffers.
@@ -46,9 +46,16 @@ pub enum Done {
     Written,
     /// An RDMA read filled its buffers.
     Read,
+    /// A compare-and-swap fetched the old value.
+    Swapped,
+    /// A fetch-and-add fetched the old value.
+    Added,
     /// A message of this many bytes arrived.
     #[allow(missing_docs)]
     Received { len: u32 },
+    /// A peer wrote this many bytes, and took a receive to deliver its immediate data.
+    #[allow(missing_docs)]
+    Notified { len: u32 },
     /// Only a buffer comes back: its request was unsignalled, or has more to come.
     Returned,
 }
@@ -95,14 +102,44 @@ impl Completion<'_> {
             return Ok(Done::Returned);
         }
         if self.is_receive() {
-            return Ok(Done::Received { len: self.cqe.byte_count.get() });
+            let len = self.cqe.byte_count.get();
+            return match ReceiveOpcode::from_raw(self.cqe.opcode()).ok_or(SPURIOUS)? {
+                ReceiveOpcode::WriteImmediate => Ok(Done::Notified { len }),
+                _ => Ok(Done::Received { len }),
+            };
         }
         match SendOpcode::from_raw(self.cqe.opcode()) {
-            Some(SendOpcode::Send) => Ok(Done::Sent),
-            Some(SendOpcode::Write) => Ok(Done::Written),
+            Some(SendOpcode::Send | SendOpcode::SendImmediate | SendOpcode::SendInvalidate) => {
+                Ok(Done::Sent)
+            }
+            Some(SendOpcode::CompareSwap) => Ok(Done::Swapped),
+            Some(SendOpcode::FetchAdd) => Ok(Done::Added),
+            Some(SendOpcode::Write | SendOpcode::WriteImmediate) => Ok(Done::Written),
             Some(SendOpcode::Read) => Ok(Done::Read),
             _ => Err(SPURIOUS),
         }
+    }
+
+    /// The immediate data that came with a message, or with a peer's write.
+    #[inline(always)]
+    pub fn immediate(&self) -> Option<u32> {
+        let opcode = self.receive_opcode()?;
+        matches!(opcode, ReceiveOpcode::SendImmediate | ReceiveOpcode::WriteImmediate)
+            .then_some(self.cqe.immediate.get())
+    }
+
+    /// The key that a message invalidated as it arrived.
+    #[inline(always)]
+    pub fn invalidated_key(&self) -> Option<u32> {
+        (self.receive_opcode()? == ReceiveOpcode::SendInvalidate)
+            .then_some(self.cqe.immediate.get())
+    }
+
+    /// What took the receive, if this is the end of one that succeeded.
+    #[inline(always)]
+    pub(super) fn receive_opcode(&self) -> Option<ReceiveOpcode> {
+        ReceiveOpcode::from_raw(self.cqe.opcode())
+            .filter(|_| self.is_receive() && self.part == Part::Last)
     }
 }
 

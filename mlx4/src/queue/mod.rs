@@ -2,6 +2,7 @@
 
 mod completion;
 mod config;
+mod connected;
 mod cq;
 mod doorbell;
 mod inline;

@@ -17,7 +17,7 @@ const MAX_MESSAGE: u64 = 1 << 31;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sge {
     iova: u64,
-    len: u32,
+    pub(super) len: u32,
     lkey: u32,
 }
 

@@ -3,18 +3,16 @@
 use core::marker::PhantomData;
 
 use uverbs::sys::Syscalls;
-use uverbs::{PostError, Rejected, RemoteRegion, Work};
+use uverbs::{PostError, Rejected, Work};
 use zerocopy::{Immutable, IntoBytes};
 
 use super::doorbell::Doorbell;
 use super::ledger::{self, Cursor, Entry, Ledger};
-use super::payload::{Bounds, Payload, Pieces, Use};
+use super::payload::{Bounds, Payload, Use};
 use super::qp::QueuePair;
 use super::{Qp, Queues, Reliable, ring};
 use crate::hw::U32;
-use crate::hw::wqe::{
-    CHUNK, ControlFlags, ControlSegment, RemoteAddressSegment, SIZE_UNIT, SendOpcode,
-};
+use crate::hw::wqe::{CHUNK, ControlFlags, ControlSegment, SIZE_UNIT, SendOpcode};
 
 /// Posts requests on one queue pair, and rings its doorbell once, when it is dropped.
 ///
@@ -23,7 +21,7 @@ use crate::hw::wqe::{
 ///
 /// Every call hands its data back if it fails, with one of the reasons in [`PostError`].
 pub struct Sender<'q, 'c, S: Syscalls, T = Reliable> {
-    pair: &'q mut QueuePair,
+    pub(super) pair: &'q mut QueuePair,
     doorbell: &'q mut Doorbell<S::Registers>,
     cursor: Cursor,
     context: usize,
@@ -34,24 +32,25 @@ pub struct Sender<'q, 'c, S: Syscalls, T = Reliable> {
 }
 
 /// The parts of a request that its opcode decides.
-struct Operation<H> {
-    opcode: SendOpcode,
+pub(super) struct Operation<H> {
+    pub(super) opcode: SendOpcode,
     /// The segments between the control segment and the data.
-    segments: H,
-    usage: Use,
+    pub(super) segments: H,
+    /// Added to [`ControlSegment::flags`], of which they may fill all 32 bits.
+    pub(super) flags: ControlFlags,
+    /// [`ControlSegment::immediate`].
+    pub(super) immediate: u32,
+    pub(super) usage: Use,
     /// The most bytes that the other side takes or gives.
-    max_len: u64,
+    pub(super) max_len: u64,
 }
 
-impl Operation<RemoteAddressSegment> {
+impl<H> Operation<H> {
+    /// A request that reads its data, of any length.
     #[inline(always)]
-    fn rdma(opcode: SendOpcode, usage: Use, remote: &RemoteRegion) -> Self {
-        Self {
-            opcode,
-            segments: RemoteAddressSegment::new(remote.iova(), remote.rkey()),
-            usage,
-            max_len: remote.len(),
-        }
+    pub(super) fn new(opcode: SendOpcode, segments: H) -> Self {
+        let flags = ControlFlags::empty();
+        Self { opcode, segments, flags, immediate: 0, usage: Use::Source, max_len: u64::MAX }
     }
 }
 
@@ -77,58 +76,6 @@ impl<'c, S: Syscalls> Queues<'c, S> {
     }
 }
 
-impl<'c, S: Syscalls> Sender<'_, 'c, S, Reliable> {
-    /// Sends a message into the peer's next receive.
-    ///
-    /// # Errors
-    ///
-    /// See [`Sender`].
-    #[inline(always)]
-    pub fn send<P: Payload<'c>>(
-        &mut self,
-        data: P,
-        work: impl Into<Work>,
-    ) -> Result<(), Rejected<P, PostError>> {
-        let operation = Operation {
-            opcode: SendOpcode::Send,
-            segments: (),
-            usage: Use::Source,
-            max_len: u64::MAX,
-        };
-        self.post(operation, data, work.into())
-    }
-
-    /// Writes `data` to the start of `remote`.
-    ///
-    /// # Errors
-    ///
-    /// See [`Sender`].
-    #[inline(always)]
-    pub fn write<P: Payload<'c>>(
-        &mut self,
-        data: P,
-        remote: &RemoteRegion,
-        work: impl Into<Work>,
-    ) -> Result<(), Rejected<P, PostError>> {
-        self.post(Operation::rdma(SendOpcode::Write, Use::Source, remote), data, work.into())
-    }
-
-    /// Fills `into` from the start of `remote`.
-    ///
-    /// # Errors
-    ///
-    /// See [`Sender`].
-    #[inline(always)]
-    pub fn read<P: Pieces<'c>>(
-        &mut self,
-        into: P,
-        remote: &RemoteRegion,
-        work: impl Into<Work>,
-    ) -> Result<(), Rejected<P, PostError>> {
-        self.post(Operation::rdma(SendOpcode::Read, Use::Sink, remote), into, work.into())
-    }
-}
-
 impl<'c, S: Syscalls, T> Sender<'_, 'c, S, T> {
     /// How many more requests the queue takes.
     #[inline(always)]
@@ -137,7 +84,7 @@ impl<'c, S: Syscalls, T> Sender<'_, 'c, S, T> {
     }
 
     #[inline(always)]
-    fn post<H: IntoBytes + Immutable, P: Payload<'c>>(
+    pub(super) fn post<H: IntoBytes + Immutable, P: Payload<'c>>(
         &mut self,
         operation: Operation<H>,
         data: P,
@@ -160,7 +107,7 @@ impl<'c, S: Syscalls, T> Sender<'_, 'c, S, T> {
                 ControlSegment::owner_opcode(operation.opcode, index, self.cursor.ring.slots());
             let buffer = self.pair.send.keep(data.into_buffers(), size);
             self.cursor.push(&mut self.pair.send, Entry { buffer, id: work.id });
-            ring::publish(wqe, &control_segment(owner_opcode, size, work));
+            ring::publish(wqe, &control_segment(owner_opcode, size, work, &operation));
             self.self_contained =
                 if self_contained && size > size_of::<ControlSegment>() { size } else { 0 };
         }
@@ -217,7 +164,12 @@ impl<S: Syscalls, T> Drop for Sender<'_, '_, S, T> {
 }
 
 #[inline(always)]
-fn control_segment(owner_opcode: u32, size: usize, work: Work) -> ControlSegment {
+fn control_segment<H>(
+    owner_opcode: u32,
+    size: usize,
+    work: Work,
+    operation: &Operation<H>,
+) -> ControlSegment {
     let mut flags = ControlFlags::empty();
     flags.set(ControlFlags::SIGNALED, work.signalled);
     flags.set(ControlFlags::SOLICITED, work.solicited);
@@ -225,8 +177,8 @@ fn control_segment(owner_opcode: u32, size: usize, work: Work) -> ControlSegment
     ControlSegment {
         owner_opcode: U32::new(owner_opcode),
         qpn_size: U32::new(u32::from((size / SIZE_UNIT) as u8) | fence),
-        flags: U32::new(flags.bits()),
-        immediate: U32::ZERO,
+        flags: U32::new((flags | operation.flags).bits()),
+        immediate: U32::new(operation.immediate),
     }
 }
 
