@@ -28,3 +28,4 @@ offloads_in_use() {
 check "segmentation and RSS" offloads_in_use
 check "ping" cable
 check "10 MB over TCP" tcp_transfer
+check "unloading the driver" rmmod mlx4_ib mlx4_en mlx4_core

@@ -1,10 +1,13 @@
 //! The card's way to memory: by bus address, through ICM, and through the MTT.
 
+use std::cell::Cell;
+
+use mlx4::hw::cqe::Cqe;
 use mlx4::hw::icm::{BufferPages, PAGE_SHIFT, PAGE_SIZE};
 use mlx4::hw::mpt::Mtt;
-use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::icm::Icm;
 use crate::{Host, Table, Violation};
 
 /// A driver that has gone wrong can cause violations without end. Only the first ones explain it.
@@ -17,15 +20,14 @@ pub(crate) struct Fault;
 pub(crate) struct Bus<H> {
     pub(crate) host: H,
     pub(crate) mastering: bool,
-    /// The bus address of each ICM page.
-    pub(crate) icm: FxHashMap<u64, u64>,
+    pub(crate) icm: Icm,
     pub(crate) mtt_base: u64,
     pub(crate) violations: Vec<Violation>,
 }
 
 impl<H: Host> Bus<H> {
     pub(crate) fn new(host: H) -> Self {
-        let icm = FxHashMap::default();
+        let icm = Icm::default();
         Self { host, mastering: false, icm, mtt_base: 0, violations: Vec::new() }
     }
 
@@ -46,32 +48,30 @@ impl<H: Host> Bus<H> {
     }
 
     #[inline]
-    fn dma(
-        &mut self,
-        address: u64,
-        length: usize,
-        transfer: impl FnOnce(&mut H) -> bool,
-    ) -> Result<(), Fault> {
-        if !self.mastering {
-            Err(self.flag(Violation::NotBusMaster))
-        } else if address.checked_add(length as u64).is_some() && transfer(&mut self.host) {
-            Ok(())
-        } else {
-            Err(self.flag(Violation::DmaFault { address, length }))
-        }
+    fn may_start(&self, address: u64, length: usize) -> bool {
+        self.mastering && address.checked_add(length as u64).is_some()
     }
 
-    #[inline]
+    #[cold]
+    fn dma_failed(&mut self, address: u64, length: usize) -> Fault {
+        let refused = Violation::DmaFault { address, length };
+        self.flag(if self.mastering { refused } else { Violation::NotBusMaster })
+    }
+
+    // These are inlined into each caller, so that the host copies a length that it knows.
+    #[inline(always)]
     pub(crate) fn read(&mut self, address: u64, bytes: &mut [u8]) -> Result<(), Fault> {
-        self.dma(address, bytes.len(), |host| host.read(address, bytes).is_ok())
+        let done = self.may_start(address, bytes.len()) && self.host.read(address, bytes).is_ok();
+        if done { Ok(()) } else { Err(self.dma_failed(address, bytes.len())) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Fault> {
-        self.dma(address, bytes.len(), |host| host.write(address, bytes).is_ok())
+        let done = self.may_start(address, bytes.len()) && self.host.write(address, bytes).is_ok();
+        if done { Ok(()) } else { Err(self.dma_failed(address, bytes.len())) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn load<T: FromBytes + IntoBytes>(&mut self, address: u64) -> Result<T, Fault> {
         let mut value = T::new_zeroed();
         self.read(address, value.as_mut_bytes())?;
@@ -90,16 +90,11 @@ impl<H: Host> Bus<H> {
         self.write(address + body.len() as u64, owner)
     }
 
-    /// The bus address behind an ICM address.
-    #[inline]
-    pub(crate) fn resolve_icm(&self, address: u64) -> Option<u64> {
-        Some(self.icm.get(&(address >> PAGE_SHIFT))? + address % PAGE_SIZE as u64)
-    }
-
     /// The bus address of an MTT entry.
     #[inline]
     pub(crate) fn mtt_entry(&mut self, index: u64) -> Result<u64, Fault> {
-        self.resolve_icm(self.mtt_base.wrapping_add(index.wrapping_mul(MTT_SIZE)))
+        self.icm
+            .resolve(self.mtt_base.wrapping_add(index.wrapping_mul(MTT_SIZE)))
             .ok_or_else(|| self.flag(Violation::UnmappedIcm { table: Table::Mtt, index }))
     }
 
@@ -121,18 +116,19 @@ impl<H: Host> Bus<H> {
 }
 
 /// A queue's ring in host memory. No slot crosses a page.
-#[derive(Clone, Copy)]
 pub(crate) struct Ring {
     pub(crate) pages: BufferPages,
     /// Where the ring starts in its buffer.
     pub(crate) start: u64,
     pub(crate) slots: u32,
     pub(crate) stride: usize,
+    /// The offset and the bus address of the 4 KiB that were used last.
+    last_page: Cell<Option<(u64, u64)>>,
 }
 
 impl Ring {
     pub(crate) fn new(pages: BufferPages, log_slots: u8, stride: usize) -> Self {
-        Self { pages, start: 0, slots: 1 << log_slots, stride }
+        Self { pages, start: 0, slots: 1 << log_slots, stride, last_page: Cell::new(None) }
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -143,8 +139,18 @@ impl Ring {
     #[inline]
     pub(crate) fn slot<H: Host>(&self, bus: &mut Bus<H>, index: u32) -> Result<u64, Fault> {
         let offset = self.start + u64::from(index & (self.slots - 1)) * self.stride as u64;
+        let in_page = offset % PAGE_SIZE as u64;
+        match self.last_page.get() {
+            Some((page, address)) if page == offset - in_page => Ok(address + in_page),
+            _ => Ok(self.turn_page(bus, offset - in_page)? + in_page),
+        }
+    }
+
+    fn turn_page<H: Host>(&self, bus: &mut Bus<H>, page: u64) -> Result<u64, Fault> {
         let page_shift = (PAGE_SHIFT + u32::from(self.pages.log_pages())).min(u64::BITS - 1);
-        bus.translate(self.pages.mtt_offset(), page_shift, offset)
+        let address = bus.translate(self.pages.mtt_offset(), page_shift, page)?;
+        self.last_page.set(Some((page, address)));
+        Ok(address)
     }
 
     /// Marks every CQE or EQE as not written, for a producer that stands at `next`.
@@ -155,7 +161,7 @@ impl Ring {
             for (entry, slot) in page.chunks_exact_mut(self.stride).zip(first..) {
                 let index = next.wrapping_add(slot.wrapping_sub(next) & (self.slots - 1));
                 let previous_lap = index.wrapping_sub(self.slots);
-                entry[self.stride - 1] = mlx4::hw::cqe::Cqe::owner_at(previous_lap, self.slots);
+                entry[self.stride - 1] = Cqe::owner_at(previous_lap, self.slots);
             }
             let address = self.slot(bus, first)?;
             bus.write(address, &page)?;

@@ -2,7 +2,6 @@
 //!
 //! Nothing is cached: Linux writes MTT entries, and edits MPT entries, straight in ICM.
 
-use mlx4::hw::icm::{PAGE_SHIFT, PAGE_SIZE};
 use mlx4::hw::mpt::{Mpt, MptFlags, index_to_key, key_to_index};
 use mlx4::hw::qp::QpContext;
 use zerocopy::IntoBytes;
@@ -121,11 +120,11 @@ impl Entry {
 
 impl<H: Host> Card<H> {
     /// The entry in the slot that the low bits of `index` name, if the card owns it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn entry_at(&mut self, index: u32) -> Option<Entry> {
         let table = self.mpt_table();
         let slot = u64::from(index) & (table.entries - 1);
-        let location = self.bus.resolve_icm(table.address(slot))?;
+        let location = self.bus.icm.resolve(table.address(slot))?;
         let mpt: Mpt = self.bus.load(location).ok()?;
         // An entry that was never written is all zero, and so has the key of slot 0.
         let names_slot = u64::from(mpt.key) & (table.entries - 1) == slot && mpt.key != 0;
@@ -133,7 +132,7 @@ impl<H: Host> Card<H> {
     }
 
     /// The entry that `key` is the current key of.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn entry(&mut self, key: u32) -> Result<Entry, Denied> {
         let index = key_to_index(key);
         self.entry_at(index).filter(|entry| entry.mpt.key == index).ok_or(Denied)
@@ -189,14 +188,7 @@ impl<H: Host> Card<H> {
         if !self.is_working() {
             return 0;
         }
-        let table = self.mpt_table();
-        let per_page = PAGE_SIZE as u64 / table.entry_size;
-        let mapped_slots: Vec<u64> = (self.bus.icm.keys())
-            .filter_map(|page| (page << PAGE_SHIFT).checked_sub(table.base))
-            .flat_map(|offset| (offset / table.entry_size..).take(per_page as usize))
-            .filter(|&slot| slot < table.entries)
-            .collect();
-        (mapped_slots.into_iter())
+        (0..self.mpt_table().entries)
             .filter_map(|slot| self.entry_at(slot as u32))
             .filter(|entry| entry.is_region() && !entry.is_free())
             .filter(|entry| !entry.mpt.flags().contains(MptFlags::PHYSICAL))

@@ -5,6 +5,7 @@ pub(crate) mod bus;
 pub(crate) mod cq;
 mod doorbells;
 pub(crate) mod eq;
+pub(crate) mod icm;
 pub(crate) mod keys;
 pub(crate) mod pci;
 pub(crate) mod port;
@@ -218,7 +219,7 @@ impl<H: Host> Card<H> {
         self.chip = Chip::new(self.number, &self.config);
         self.pci.clear_header();
         self.bus.mastering = false;
-        self.bus.icm.clear();
+        self.bus.icm = icm::Icm::default();
     }
 
     #[inline]

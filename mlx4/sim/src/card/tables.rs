@@ -112,7 +112,8 @@ impl<H: Host> Card<H> {
     pub(crate) fn backing(&mut self, table: Table, index: u64) -> Result<u64, Fault> {
         let address = self.placement(table).address(index);
         self.bus
-            .resolve_icm(address)
+            .icm
+            .resolve(address)
             .ok_or_else(|| self.bus.flag(Violation::UnmappedIcm { table, index }))
     }
 

@@ -9,13 +9,12 @@ use mlx4::hw::icm::{InitHca, MapEntry, PAGE_SHIFT, PAGE_SIZE};
 use zerocopy::FromBytes;
 
 use super::{Outcome, done, ensure, immediate, output};
+use crate::card::icm::Icm;
 use crate::card::registers::{CLEAR_INTERRUPT, CLOCK, ERROR_BUFFER, ERROR_BUFFER_WORDS};
 use crate::card::time::Clock;
 use crate::card::{Card, Chip};
 use crate::{Command, Host, Violation};
 
-/// The most ICM that the model lets a driver map: 16 GiB.
-const MAX_ICM_PAGES: u64 = 1 << 22;
 const BOARD_ID: &[u8; 16] = b"MLX4_SIM\0\0\0\0\0\0\0\0";
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -86,7 +85,7 @@ impl<H: Host> Card<H> {
         let entries = entries.filter(|entries| entries.len() == command.input_modifier as usize);
         for entry in entries.ok_or(Status::BadParameter)? {
             let (pages, block) = (1u64 << entry.log_pages(), entry.bus_address());
-            ensure(pages <= MAX_ICM_PAGES - self.bus.icm.len() as u64, Status::ExceedsLimit)?;
+            ensure(pages <= Icm::LIMIT >> PAGE_SHIFT, Status::ExceedsLimit)?;
             let size = pages << PAGE_SHIFT;
             self.bus.require_aligned(block, size).map_err(|_| Status::BadParameter)?;
             // The model keeps little in these pages, so it checks here that it can reach them.
@@ -112,9 +111,9 @@ impl<H: Host> Card<H> {
         self.check_auxiliary_area(command)?;
         self.bus.require_aligned(start, PAGE_SIZE as u64).map_err(|_| Status::BadParameter)?;
         let end = start.saturating_add(pages << PAGE_SHIFT);
-        ensure(end <= self.config.caps.max_icm_size.get(), Status::ExceedsLimit)?;
+        ensure(end <= self.config.caps.max_icm_size.get().min(Icm::LIMIT), Status::ExceedsLimit)?;
         for address in (start..end).step_by(PAGE_SIZE) {
-            if self.bus.icm.insert(address >> PAGE_SHIFT, block + (address - start)).is_some() {
+            if !self.bus.icm.map(address, block + (address - start)) {
                 self.bus.flag(Violation::IcmMappedTwice { address });
             }
         }
@@ -129,11 +128,9 @@ impl<H: Host> Card<H> {
 
     /// Linux unmaps 256 KiB even where it mapped less, so pages that are not mapped are skipped.
     pub(super) fn unmap_icm(&mut self, command: &Command) -> Outcome {
-        let (first, pages) = (command.input >> PAGE_SHIFT, u64::from(command.input_modifier));
-        ensure(pages <= MAX_ICM_PAGES, Status::ExceedsLimit)?;
-        for page in first..first + pages {
-            self.bus.icm.remove(&page);
-        }
+        let end = command.input.saturating_add(u64::from(command.input_modifier) << PAGE_SHIFT);
+        ensure(end <= Icm::LIMIT, Status::ExceedsLimit)?;
+        (command.input..end).step_by(PAGE_SIZE).for_each(|address| self.bus.icm.unmap(address));
         done()
     }
 
@@ -146,7 +143,7 @@ impl<H: Host> Card<H> {
 
     pub(super) fn stop_firmware(&mut self) -> Outcome {
         self.chip.boot = Boot::default();
-        self.bus.icm.clear();
+        self.bus.icm = Icm::default();
         done()
     }
 

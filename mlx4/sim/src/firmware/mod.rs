@@ -193,7 +193,7 @@ impl<H: Host> Card<H> {
             return Err(self.wrong_state(command, Status::BadSystemState));
         }
         match command.opcode {
-            // No entry is ever cached, so there is nothing to synchronise.
+            // No key is ever cached, so there is nothing to synchronise.
             Nop | SyncTpt => done(),
             QueryFw => self.query_firmware(),
             QueryAdapter => boot::query_adapter(),

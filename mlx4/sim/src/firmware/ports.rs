@@ -1,12 +1,12 @@
 //! The commands of ports.
 
+use mlx4::hw::U64;
 use mlx4::hw::command::{Opcode, Status};
 use mlx4::hw::mad::PortState;
 use mlx4::hw::port::{
     EthernetSetting, EthernetSpeed, QueryPort, SET_ETHERNET, SET_INFINIBAND, SetEthernetPort,
     SetInfinibandPort, TABLE_SIZE, TrafficCounter,
 };
-use mlx4::hw::{U32, U64};
 use zerocopy::FromBytes;
 
 use super::{Outcome, done, ensure, output};
@@ -23,8 +23,13 @@ const QUERY_PORT_SETTINGS: u8 = 2;
 /// In the input modifier of `QueryIfStat`: zero the counter after reading it.
 const RESET_COUNTER: u32 = 1 << 31;
 
-fn table<T: FromBytes>(command: &Command) -> Result<Vec<T>, Status> {
-    Ok(command.layout::<[T; TABLE_SIZE]>()?.into())
+/// A table without the empty entries at its end, which every packet would have to pass.
+fn table<T: FromBytes + Default + PartialEq>(command: &Command) -> Result<Vec<T>, Status> {
+    let mut entries = Vec::from(command.layout::<[T; TABLE_SIZE]>()?);
+    entries.truncate(
+        entries.iter().rposition(|entry| *entry != T::default()).map_or(0, |last| last + 1),
+    );
+    Ok(entries)
 }
 
 fn set_infiniband(port: &mut Port, command: &Command) -> Result<(), Status> {
@@ -49,8 +54,8 @@ fn set_ethernet(port: &mut Port, command: &Command) -> Result<(), Status> {
                 port.ethernet_mtu = wanted.mtu.get();
             }
         }
-        EthernetSetting::MacTable => port.macs = table::<U64>(command)?,
-        EthernetSetting::VlanTable => port.vlans = table::<U32>(command)?,
+        EthernetSetting::MacTable => port.macs = table(command)?,
+        EthernetSetting::VlanTable => port.vlans = table(command)?,
         EthernetSetting::GidTable => port.gids = table(command)?,
     }
     port.link = Link::Ethernet;

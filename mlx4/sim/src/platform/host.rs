@@ -165,7 +165,7 @@ impl SimHost {
     }
 
     /// Calls `copy` with where each page's share of a DMA is in memory, and which bytes it is.
-    #[inline]
+    #[inline(always)]
     fn transfer(
         &self,
         bus_address: u64,
@@ -179,6 +179,11 @@ impl SimHost {
             let page = self.mapped.get(&(at >> self.page_size.trailing_zeros()));
             let page = page.filter(|page| !writes || page.writable_ranges > 0).ok_or(DmaFault)?;
             let offset = at as usize & (self.page_size - 1);
+            // Apart, so that a small copy of a known length needs no call.
+            if len <= self.page_size - offset && done == 0 {
+                copy(ptr::with_exposed_provenance_mut(page.address + offset), 0..len);
+                break;
+            }
             let end = len.min(done + self.page_size - offset);
             copy(ptr::with_exposed_provenance_mut(page.address + offset), done..end);
             done = end;
@@ -188,7 +193,7 @@ impl SimHost {
 }
 
 impl Host for SimHost {
-    #[inline]
+    #[inline(always)]
     fn read(&mut self, address: u64, bytes: &mut [u8]) -> Result<(), DmaFault> {
         fence(Ordering::Acquire);
         self.transfer(address, bytes.len(), false, |memory, part| {
@@ -198,7 +203,7 @@ impl Host for SimHost {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), DmaFault> {
         fence(Ordering::Release);
         self.transfer(address, bytes.len(), true, |memory, part| {
