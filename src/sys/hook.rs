@@ -165,8 +165,8 @@ unsafe impl<S: Syscalls, H: Hook> Syscalls for Hooked<'_, S, H> {
         self.observe(Operation::Query("gid"), || self.backend.gid(port, index))
     }
 
-    fn share(&self) -> Result<Self, Fault> {
-        let shared = self.observe(Operation::Query("share"), || self.backend.share())?;
+    fn share(&self) -> Result<Self, Error> {
+        let shared = self.observe_system(Operation::Query("share"), || self.backend.share())?;
         Ok(Self::new(shared, self.hook))
     }
 

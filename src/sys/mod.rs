@@ -153,9 +153,9 @@ pub unsafe trait Syscalls: Sync + Sized {
     ///
     /// # Errors
     ///
-    /// `EOPNOTSUPP` from a backend whose files cannot be shared.
-    fn share(&self) -> Result<Self, Fault> {
-        Err(Errno::EOPNOTSUPP.into())
+    /// [`Error::System`]; with `EOPNOTSUPP` from a backend whose files cannot be shared.
+    fn share(&self) -> Result<Self, Error> {
+        Err(Error::System { action: "share the file", fault: Errno::EOPNOTSUPP.into() })
     }
 
     /// Closes a descriptor that came in a command's reply.

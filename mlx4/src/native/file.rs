@@ -132,12 +132,13 @@ unsafe impl<P: Platform> Syscalls for File<'_, P> {
         self.card.lock(|driver| driver.check_health().is_err())
     }
 
-    fn share(&self) -> Result<Self, Fault> {
-        self.card.lock(|driver| {
+    fn share(&self) -> Result<Self, Error> {
+        let shared = self.card.lock(|driver| {
             let open = driver.table.file(self.handle).ok_or(Errno::EBADF)?;
             open.users = open.users.checked_add(1).ok_or(Errno::ENFILE)?;
             Ok(Self::new(self.card, self.handle))
-        })
+        });
+        shared.map_err(|fault| Error::System { action: "share the file", fault })
     }
 }
 

@@ -212,8 +212,10 @@ unsafe impl Syscalls for Linux {
         attribute == Err(io::Errno::NOENT) && self.is_disassociated()
     }
 
-    fn share(&self) -> Result<Self, Fault> {
-        let dup = |descriptor| io::fcntl_dupfd_cloexec(descriptor, 0).map_err(fault);
+    fn share(&self) -> Result<Self, Error> {
+        let dup = |descriptor| {
+            io::fcntl_dupfd_cloexec(descriptor, 0).map_err(failed_to("share the file"))
+        };
         Ok(Self { file: dup(&self.file)?, sysfs: dup(&self.sysfs)?, ..*self })
     }
 

@@ -1,0 +1,49 @@
+//! The cases for mlx4's own part: its private replies and its queues.
+
+mod post;
+mod response;
+mod setup;
+mod teardown;
+mod transfer;
+
+use mlx4::Mlx4;
+use uverbs::sys::Syscalls;
+
+use crate::{Case, Mlx4Driver};
+
+type Bench<'c, S> = crate::bench::Bench<'c, Mlx4<S>>;
+
+pub(crate) fn cases<S: Syscalls>() -> impl Iterator<Item = Case<S>> {
+    case_list![Mlx4Driver, S;
+        response: [private_replies_reach_the_caller],
+        setup: [
+            limits_are_enforced_and_reported,
+            a_completion_queue_cannot_be_overbooked,
+            impossible_peers_are_refused,
+            a_failure_at_any_step_leaves_nothing,
+            a_failed_connect_can_be_repeated,
+            owners_beyond_the_registers_use_doorbells,
+        ],
+        transfer: [
+            a_message_fills_a_receive,
+            inline_data_of_every_size,
+            lists_gather_and_scatter,
+            raw_ranges_and_empty_messages,
+            mixed_batches_lap_the_rings,
+        ],
+        post: [
+            unsignalled_buffers_come_back_in_order,
+            a_full_queue_has_a_completion_coming,
+            bad_requests_are_handed_back,
+            a_failure_flushes_every_buffer,
+            an_empty_wait_times_out,
+        ],
+        teardown: [
+            a_posted_buffer_holds_its_region,
+            destroy_returns_buffers_and_purges,
+            a_failed_destroy_can_be_repeated,
+            stale_handles_are_refused,
+            a_forgotten_batch_loses_nothing,
+        ],
+    ]
+}

@@ -1,0 +1,143 @@
+//! Signalling, back-pressure, and requests that are refused or fail.
+
+use core::time::Duration;
+
+use mlx4::{Context, Done, Inline, QpLimits};
+use uverbs::sys::Syscalls;
+use uverbs::{Access, Error, PostError, Slot, Work};
+
+use super::Bench;
+use crate::Outcome;
+use crate::loopback::{Loopback, slots};
+use crate::pattern::Pattern;
+
+pub(super) fn unsignalled_buffers_come_back_in_order<S: Syscalls>(bench: &Bench<'_, S>) -> Outcome {
+    let mut source = bench.filled(50, Access::empty(), Pattern::Of(1))?;
+    let target = bench.pd.allocate(60, Access::READ_WRITE)?;
+    let mut slots = slots();
+    let mut link = Loopback::new(&bench.pd, &mut slots, QpLimits::default())?;
+    let mut batch = link.queues.sender(link.near)?;
+    for id in 0..5 {
+        let start = 10 * id as usize;
+        batch.write(
+            source.buffer(start..start + 10)?,
+            &target.remote().at(10 * id)?,
+            Work::unsignalled(id),
+        )?;
+        // It holds no buffer, so nothing reports it.
+        batch.write(Inline(b"-"), &target.remote().at(59)?, Work::unsignalled(99))?;
+    }
+    batch.write((), &target.remote(), 5)?;
+    drop(batch);
+    for id in 0..5 {
+        let returned = link.next_near()?;
+        ensure!((returned.id, returned.done()?) == (id, Done::Returned));
+        ensure!(some!(returned.buffer).iova() == source.iova() + 10 * id);
+    }
+    let last = link.next_near()?;
+    ensure!((last.id, last.done()?) == (5, Done::Written) && Pattern::Of(1).is_in(&target, 0..50)?);
+    Ok(())
+}
+
+pub(super) fn a_full_queue_has_a_completion_coming<S: Syscalls>(bench: &Bench<'_, S>) -> Outcome {
+    let mut target = bench.pd.allocate(1, Access::READ_WRITE)?;
+    let remote = target.remote();
+    let mut slots = slots();
+    let limits = QpLimits { send_depth: 31, receive_depth: 3, ..QpLimits::default() };
+    let mut link = Loopback::new(&bench.pd, &mut slots, limits)?;
+    for _ in 0..3 {
+        let mut batch = link.queues.sender(link.near)?;
+        for id in 0..31 {
+            ensure!(u64::from(batch.room()) == 31 - id);
+            batch.write(Inline(b"x"), &remote, Work::unsignalled(id))?;
+        }
+        refused!(batch.write(Inline(b"x"), &remote, 31), Error::Post(PostError::Full));
+        drop(batch);
+        ensure!(link.next_near()?.id == 30);
+    }
+    let mut receives = link.queues.receiver(link.far)?;
+    (0..3).try_for_each(|id| receives.receive((), id))?;
+    ensure!(
+        handed_back!(receives.receive(target.buffer(0..1)?, 3), Error::Post(PostError::Full))
+            .capacity()
+            == 1
+    );
+    Ok(())
+}
+
+pub(super) fn bad_requests_are_handed_back<S: Syscalls>(bench: &Bench<'_, S>) -> Outcome {
+    let mut other_slots = [const { Slot::new() }; 2];
+    let other = Context::open((bench.open)()?, &mut other_slots)?;
+    let foreign = other.create_pd()?.allocate(8, Access::LOCAL_WRITE)?.buffer(0..8)?;
+    let mut read_only = bench.filled(65, Access::empty(), Pattern::Of(1))?;
+    let target = bench.pd.allocate(64, Access::READ_WRITE)?;
+    let mut slots = slots();
+    let mut link = Loopback::new(&bench.pd, &mut slots, QpLimits::default())?;
+    let limits = link.queues.limits(link.near)?;
+
+    let mut receives = link.queues.receiver(link.far)?;
+    let buffer = handed_back!(
+        receives.receive(read_only.buffer(0..65)?, 0),
+        Error::Post(PostError::NotWritable)
+    );
+    let foreign = handed_back!(receives.receive(foreign, 0), Error::Post(PostError::ForeignBuffer));
+    drop(receives);
+
+    let (mut sender, remote) = (link.queues.sender(link.near)?, target.remote());
+    refused!(sender.write(foreign, &remote, 0), Error::Post(PostError::ForeignBuffer));
+    let mut buffer =
+        handed_back!(sender.write(buffer, &remote, 0), Error::Post(PostError::TooLong));
+    buffer.set_len(64)?;
+    let mut buffer =
+        handed_back!(sender.read(buffer, &remote, 0), Error::Post(PostError::NotWritable));
+    refused!(
+        sender.send(Inline(&[0; 64][..limits.inline as usize + 1]), 0),
+        Error::Post(PostError::InlineTooLong)
+    );
+    let (third, second) = (buffer.split_off(2)?, buffer.split_off(1)?);
+    let [mut buffer, second, third] = handed_back!(
+        sender.send([buffer, second, third], 0),
+        Error::Post(PostError::TooManyPieces)
+    );
+
+    ensure!(sender.room() == limits.send_depth);
+    buffer.join(second)?;
+    sender.write([buffer, third], &remote, 0)?;
+    drop(sender);
+    link.next_near()?.status()?;
+    ensure!(Pattern::Of(1).is_in(&target, 0..64)?);
+    Ok(())
+}
+
+pub(super) fn a_failure_flushes_every_buffer<S: Syscalls>(bench: &Bench<'_, S>) -> Outcome {
+    let mut region = bench.pd.allocate(100, Access::LOCAL_WRITE)?;
+    let mut slots = slots();
+    let mut link = Loopback::new(&bench.pd, &mut slots, QpLimits::default())?;
+    let mut receives = link.queues.receiver(link.far)?;
+    receives.receive(region.buffer(0..4)?, 0)?;
+    receives.receive(region.buffer(4..20)?, 1)?;
+    drop(receives);
+    let mut batch = link.queues.sender(link.near)?;
+    batch.send(region.buffer(20..25)?, Work::unsignalled(2))?;
+    batch.send(region.buffer(25..26)?, Work::unsignalled(3))?;
+    drop(batch);
+
+    let ends = [link.next_far()?, link.next_far()?, link.next_near()?, link.next_near()?];
+    fails_with!(ends[0].done(), LocalLength);
+    fails_with!(ends[1].done(), Flushed);
+    fails_with!(ends[2].done(), RemoteInvalidRequest);
+    fails_with!(ends[3].done(), Flushed);
+    for (id, end) in (0..).zip(ends) {
+        ensure!(end.id == id && end.is_receive() == (id < 2));
+        ensure!(some!(end.buffer).is_empty() == (id < 2));
+    }
+    region.deregister()?;
+    Ok(())
+}
+
+pub(super) fn an_empty_wait_times_out<S: Syscalls>(bench: &Bench<'_, S>) -> Outcome {
+    let mut slots = slots();
+    let mut link = Loopback::new(&bench.pd, &mut slots, QpLimits::default())?;
+    refused!(link.queues.wait(link.near_cq, Duration::from_millis(2)), Error::TimedOut(_));
+    Ok(())
+}
