@@ -1,5 +1,6 @@
 //! Project automation: `cargo xtask --help`.
 
+mod bench;
 mod cargo;
 mod conformance;
 mod debian;
@@ -15,6 +16,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 
+use crate::bench::Bench;
 use crate::guest::{Guest, Kernel};
 use crate::machine::TimedOut;
 use crate::test::Test;
@@ -29,6 +31,8 @@ const FAILED: u8 = 125;
 enum Task {
     /// Install the Debian packages that the tests need, and run every test
     Test(Test),
+    /// Time the data path beside packaged peers
+    Bench(Bench),
     /// Build the example that needs no operating system, and boot it with the card model attached
     Unikernel(Unikernel),
     /// Run rdma-core's Python suite on the card model, with InfiniBand and with Ethernet ports
@@ -51,6 +55,7 @@ impl Task {
     fn run(self) -> Result<u8> {
         match self {
             Self::Test(test) => Ok(test.run()),
+            Self::Bench(bench) => bench.run("release"),
             Self::Unikernel(unikernel) => unikernel.run(),
             Self::Conformance { kernel } => conformance::run(kernel).map(|()| 0),
             Self::Guest { guest, command } => {

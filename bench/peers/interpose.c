@@ -1,0 +1,106 @@
+/*
+ * Stands between the packaged libibverbs and the kernel. These definitions hide the C library's in
+ * the whole process; they send what concerns the device node to our native backend, and pass on
+ * everything else.
+ */
+#define _GNU_SOURCE
+#undef _FORTIFY_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <stdarg.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <rdma/ib_user_verbs.h>
+
+#include "interpose.h"
+
+#define NODE "/dev/infiniband/uverbs0"
+/* libibverbs compares the node's device number with the one in sysfs, which is this file's. */
+#define STAND_IN "/dev/null"
+#define MAX_DESCRIPTORS 1024
+
+static const struct tap *next_tap;
+static const struct tap *taps[MAX_DESCRIPTORS];
+
+static const struct tap *tap_of(int fd)
+{
+	return fd >= 0 && fd < MAX_DESCRIPTORS ? taps[fd] : NULL;
+}
+
+void interpose_next_open(const struct tap *tap)
+{
+	next_tap = tap;
+}
+
+void interpose_forget(int fd)
+{
+	taps[fd] = NULL;
+}
+
+int stat(const char *path, struct stat *status)
+{
+	return fstatat(AT_FDCWD, strcmp(path, NODE) ? path : STAND_IN, status, 0);
+}
+
+int open(const char *path, int flags, ...)
+{
+	mode_t mode = 0;
+
+	if (!strcmp(path, NODE)) {
+		int fd = openat(AT_FDCWD, STAND_IN, flags);
+
+		if (fd >= 0 && fd < MAX_DESCRIPTORS)
+			taps[fd] = next_tap;
+		return fd;
+	}
+	if (flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE) {
+		va_list rest;
+
+		va_start(rest, flags);
+		mode = va_arg(rest, mode_t);
+		va_end(rest);
+	}
+	return openat(AT_FDCWD, path, flags, mode);
+}
+
+/* The stand-in answers every ioctl with ENOTTY, so all commands come this way. */
+ssize_t write(int fd, const void *bytes, size_t len)
+{
+	const struct tap *tap = tap_of(fd);
+	const struct ib_uverbs_cmd_hdr *header = bytes;
+	int error;
+
+	if (!tap)
+		return syscall(SYS_write, fd, bytes, len);
+	error = tap_write(tap, bytes, len);
+	if (error) {
+		errno = error;
+		return -1;
+	}
+	/* The backend has no descriptor for events, and libibverbs insists on one. */
+	if (header->command == IB_USER_VERBS_CMD_GET_CONTEXT) {
+		const struct ib_uverbs_get_context *request = (const void *)(header + 1);
+
+		((struct ib_uverbs_get_context_resp *)request->response)->async_fd = dup(fd);
+	}
+	return len;
+}
+
+void *mmap(void *address, size_t len, int rights, int flags, int fd, off_t offset)
+{
+	const struct tap *tap = tap_of(fd);
+
+	if (!tap)
+		return (void *)syscall(SYS_mmap, address, len, rights, flags, fd, offset);
+	return tap_map(tap, offset / getpagesize()) ?: MAP_FAILED;
+}
+
+/* Without netlink, libibverbs looks for devices under $SYSFS_PATH. */
+void *nl_socket_alloc(void)
+{
+	return NULL;
+}

@@ -1,0 +1,157 @@
+//! The backend that every contender is set up through: our native driver on the card model, except
+//! that device pages are plain memory. It notes where each contender's rings lie.
+
+use std::ffi::c_int;
+use std::ptr::{self, NonNull};
+use std::sync::{Mutex, MutexGuard};
+use std::time::Duration;
+use std::{env, slice};
+
+use anyhow::Result;
+use mlx4::command::{Request, decode};
+use mlx4::native::File;
+use mlx4::sys::{Blocks, Driver, Mmio, PageRequest, Pages, RegisterPage, Syscalls};
+use mlx4::{Errno, Error, Fault, Gid, abi, linux};
+use mlx4_sim::SimPlatform;
+use xshell::{Shell, TempDir};
+
+/// What a contender has told the backend, and been given by it.
+#[derive(Clone, Default)]
+pub(crate) struct Notes {
+    /// The last completion queue, and its number of entries.
+    pub(crate) cq: (abi::CreateCq, u32),
+    pub(crate) qp: abi::CreateQp,
+    /// The addresses of the doorbell and BlueFlame pages.
+    pub(crate) pages: Vec<usize>,
+}
+
+/// See the module.
+pub(crate) struct Tap<'a> {
+    file: File<'a, SimPlatform>,
+    notes: &'a Mutex<Notes>,
+}
+
+impl<'a> Tap<'a> {
+    pub(crate) fn new(file: File<'a, SimPlatform>, notes: &'a Mutex<Notes>) -> Self {
+        Self { file, notes }
+    }
+
+    fn notes(&self) -> MutexGuard<'_, Notes> {
+        self.notes.lock().expect("nothing panics under the lock")
+    }
+}
+
+// SAFETY: commands and memory are the native backend's. The card never hears a doorbell, so it
+// touches less memory than it may, and the benchmark writes only the completions that it would.
+unsafe impl Syscalls for Tap<'_> {
+    type Registers = Mmio;
+
+    unsafe fn write(&self, frame: &[u8]) -> Result<(), Fault> {
+        // SAFETY: the caller's contract.
+        let call = unsafe { self.file.write(frame).and(Ok(decode::write(frame)))?? };
+        match call.request {
+            Request::CreateCq(request) => {
+                self.notes().cq = (call.private_request()?, request.cqe + 1);
+            }
+            Request::CreateQp(_) => self.notes().qp = call.private_request()?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    unsafe fn ioctl(&self, _: &mut [u8]) -> Result<(), Fault> {
+        Err(Errno::ENOTTY.into())
+    }
+
+    fn map(&self, page: RegisterPage) -> Result<Mmio, Fault> {
+        self.file.map(page)?;
+        let plain = linux::pages::allocate(&PageRequest::new(self.page_size()));
+        let plain = plain.or(Err(Errno::ENOMEM))?.bytes.cast();
+        self.notes().pages.push(plain.expose_provenance().get());
+        Ok(Mmio::new(plain))
+    }
+
+    /// A few pages for each case are not worth freeing.
+    unsafe fn unmap(&self, _: &Mmio) {}
+
+    fn driver(&self) -> Driver {
+        self.file.driver()
+    }
+
+    fn page_size(&self) -> usize {
+        self.file.page_size()
+    }
+
+    fn allocate(&self, request: &PageRequest) -> Result<Pages, Error> {
+        self.file.allocate(request)
+    }
+
+    fn blocks(&self, pages: &Pages) -> Result<Blocks, Error> {
+        self.file.blocks(pages)
+    }
+
+    unsafe fn free(&self, pages: Pages) {
+        // SAFETY: the caller's contract.
+        unsafe { self.file.free(pages) }
+    }
+
+    fn now(&self) -> Duration {
+        self.file.now()
+    }
+
+    fn nonce(&self) -> Result<u64, Error> {
+        self.file.nonce()
+    }
+
+    fn gid(&self, port: u8, index: u8) -> Result<Gid, Fault> {
+        self.file.gid(port, index)
+    }
+
+    fn is_gone(&self) -> bool {
+        self.file.is_gone()
+    }
+}
+
+/// For `interpose.c`.
+///
+/// # Safety
+///
+/// As for [`Syscalls::write`], with a frame of `len` bytes.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tap_write(tap: &Tap<'_>, frame: *const u8, len: usize) -> c_int {
+    // SAFETY: the caller's contract.
+    let result = unsafe { tap.write(slice::from_raw_parts(frame, len)) };
+    result.err().map_or(0, |fault| fault.errno.0.into())
+}
+
+/// For `interpose.c`.
+#[unsafe(no_mangle)]
+extern "C" fn tap_map(tap: &Tap<'_>, index: u64) -> *mut u8 {
+    let page = tap.map(RegisterPage { index, writable: true });
+    page.map(Mmio::base).map_or(ptr::null_mut(), NonNull::as_ptr)
+}
+
+/// Shows libibverbs a sysfs with one card in it, for as long as the result is kept.
+///
+/// # Safety
+///
+/// No other thread reads the environment.
+pub(crate) unsafe fn publish_device() -> Result<TempDir> {
+    let sh = Shell::new()?;
+    let sysfs = sh.create_temp_dir()?;
+    sh.change_dir(sysfs.path());
+    for (path, contents) in [
+        ("class/infiniband_verbs/abi_version", "6"),
+        ("class/infiniband_verbs/uverbs0/ibdev", "mlx4_0"),
+        ("class/infiniband_verbs/uverbs0/abi_version", &abi::ABI_VERSION.to_string()),
+        // The number of /dev/null, which stands in for the device node.
+        ("class/infiniband_verbs/uverbs0/dev", "1:3"),
+        ("class/infiniband/mlx4_0/node_type", "1: CA"),
+        ("class/infiniband/mlx4_0/device/modalias", "pci:v000015B3d00001003sv0"),
+    ] {
+        sh.write_file(path, format!("{contents}\n"))?;
+    }
+    // SAFETY: the caller's contract.
+    unsafe { env::set_var("SYSFS_PATH", sysfs.path()) };
+    Ok(sysfs)
+}
