@@ -9,6 +9,7 @@ use std::{env, io};
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 
+use crate::bench::{self, Bench};
 use crate::guest::{self, Guest, Kernel};
 use crate::unikernel::{self, Unikernel};
 use crate::{cargo, conformance, debian};
@@ -37,6 +38,8 @@ enum Tier {
     Conformance,
     /// Linux's Ethernet driver between two cabled cards
     Ethernet,
+    /// One sample of each benchmark, to see that they run and that their rings agree
+    Bench,
     /// `cargo xtask guest` itself
     Harness,
 }
@@ -49,7 +52,7 @@ impl Tier {
     fn guest(self) -> Option<Guest> {
         let guest = Guest::default();
         match self {
-            Self::Host | Self::Unikernel => None,
+            Self::Host | Self::Unikernel | Self::Bench => None,
             Self::Linux6_12 => Some(Guest { rxe: true, ..guest }),
             Self::Linux6_1 => Some(Guest { kernel: Kernel::V6_1, rxe: true, cqe32: true, ..guest }),
             Self::Vfio => Some(Guest { vfio: true, cards: 2, ..guest }),
@@ -65,6 +68,7 @@ impl Tier {
             Self::Linux6_12 | Self::Linux6_1 | Self::Conformance => {
                 debian::require(conformance::PACKAGES)?
             }
+            Self::Bench => debian::require(bench::PACKAGES)?,
             Self::Unikernel => debian::require(unikernel::PACKAGES)?,
             Self::Host | Self::Differential | Self::Vfio | Self::Ethernet | Self::Harness => {}
         }
@@ -85,6 +89,11 @@ impl Tier {
             }
             Self::Conformance => conformance::run(Kernel::V6_12),
             Self::Ethernet => self.in_guest(include_str!("mlx4_en.sh"), &[]),
+            Self::Bench => {
+                let bench = Bench { arguments: vec!["--samples=1".into(), "--json".into()] };
+                ensure!(bench.run("dev")? == 0, "a benchmark failed");
+                Ok(())
+            }
             Self::Harness => {
                 cargo::run(&["test", "--workspace", "--test=guest", "--", "--ignored"])
             }
@@ -122,8 +131,14 @@ impl Test {
         // Nobody reads the warning in CI, and whoever names a tier wants it run.
         let may_skip = self.tiers.is_empty() && !env::var("CI").is_ok_and(|ci| ci == "true");
 
-        let mut packages =
-            [HOST_PACKAGES, guest::PACKAGES, conformance::PACKAGES, unikernel::PACKAGES].concat();
+        let mut packages = [
+            HOST_PACKAGES,
+            guest::PACKAGES,
+            conformance::PACKAGES,
+            unikernel::PACKAGES,
+            bench::PACKAGES,
+        ]
+        .concat();
         packages.sort_unstable();
         packages.dedup();
         println!("The tests need these Debian packages: {}", packages.join(" "));
