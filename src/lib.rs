@@ -69,3 +69,7 @@ pub use sys::linux;
 pub use sys::{Blocks, Contiguity, PageKind};
 pub use table::{Hold, Slot};
 pub use work::{PostError, Work, WorkError, WorkStatus};
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/porting.md")]
+struct PortingGuide;

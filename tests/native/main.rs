@@ -3,6 +3,7 @@
 mod bringup;
 mod churn;
 mod commands;
+mod conformance;
 mod differential;
 mod failures;
 mod platform;

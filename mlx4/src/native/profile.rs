@@ -57,7 +57,7 @@ impl Profile {
     /// own memory dominates.
     pub const SMALLEST: Self = Self {
         files: 4,
-        pds: 8,
+        pds: 32,
         cqs: 16,
         qps: 16,
         regions: 64,
