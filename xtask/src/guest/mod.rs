@@ -185,6 +185,9 @@ impl Guest {
         let mut arguments = vec![
             "console=ttyS0 oops=panic panic_on_warn=1 panic=-1 reboot=t".to_owned(),
             "mitigations=off cryptomgr.notests no_timer_check".to_owned(),
+            // microvm sets up no MTRRs. Linux 6.1 then half disables PAT, and a process that maps
+            // a write-combining page cannot fork.
+            "nopat".to_owned(),
             // Warnings are level 4.
             format!("loglevel={}", if self.kernel_log { 8 } else { 5 }),
             format!("tsc=reliable tsc_early_khz={}", tsc_khz()),
