@@ -16,4 +16,6 @@ mod limits;
 mod os;
 mod rebase;
 mod removal;
+mod rxe;
+mod suite;
 mod threads;

@@ -93,6 +93,13 @@ const MLX4: Names = Names {
     ],
 };
 
+const RXE: Names = Names {
+    prefixes: &["IB_USER_VERBS_", "IB_UVERBS_", "IBV_"],
+    types: &[],
+    irregular: &[],
+    ours: &[],
+};
+
 impl Names {
     fn translate(&self, name: &str, known: &HashSet<&str>) -> Option<String> {
         let look_up = |table: &[(&str, &'static str)], key| {
@@ -199,11 +206,14 @@ fn uverbs_agrees_with_the_headers() {
 }
 
 #[test]
-fn mlx4_agrees_with_the_headers() {
-    let mut ours = Definitions::default();
-    ours.read_all(&source("mlx4/src/abi.rs")).unwrap();
-    assert!(!ours.structs.is_empty());
-    println!("{} figures agree", compare(&ours, &MLX4).unwrap_or_else(|error| panic!("{error}")));
+fn the_providers_agree_with_the_headers() {
+    for (file, names) in [("mlx4/src/abi.rs", MLX4), ("tests/linux/rxe/abi.rs", RXE)] {
+        let mut ours = Definitions::default();
+        ours.read_all(&source(file)).unwrap();
+        assert!(!ours.structs.is_empty());
+        let count = compare(&ours, &names).unwrap_or_else(|error| panic!("{error}"));
+        println!("{count} figures of {file} agree");
+    }
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use uverbs::abi::ReregFlags;
 use uverbs::sys::Syscalls;
-use uverbs::{Buffer, Error, Pd, Provider, RemoteRegion};
+use uverbs::{Buffer, Error, Pd, Provider, RemoteRegion, WorkStatus};
 
 use crate::Outcome;
 
@@ -16,6 +16,9 @@ pub trait Driver {
 pub trait Testable: Provider {
     /// What its kernel driver can change in place. It must refuse the rest with `EOPNOTSUPP`.
     const REREGISTERS: ReregFlags;
+
+    /// What a write may fail with when its source has a bad local key.
+    const BAD_SOURCE_STATUSES: &[WorkStatus] = &[WorkStatus::LocalProtection];
 
     /// Lends `steps` two reliable queue pairs of `pd` that are connected to each other.
     ///

@@ -87,10 +87,8 @@ pub(super) fn another_domain_is_refused<P: Testable>(bench: &Bench<'_, P>) -> Ou
     fails_with!(bench.peer_writes(&stranger.remote(), Pattern::Of(1))?, RemoteAccess);
     ensure!(Pattern::Zeros.is_in(&stranger, 0..64)?);
     let target = bench.filled(64, Access::READ_WRITE, Pattern::Of(2))?;
-    fails_with!(
-        once(&bench.pd, |link| link.write(stranger.buffer(0..64)?, &target.remote()))?,
-        LocalProtection
-    );
+    let write = once(&bench.pd, |link| link.write(stranger.buffer(0..64)?, &target.remote()))?;
+    ensure!(matches!(write, Err(Error::Work(e)) if P::BAD_SOURCE_STATUSES.contains(&e.status)));
     ensure!(Pattern::Of(2).is_in(&target, 0..64)?);
     Ok(())
 }
