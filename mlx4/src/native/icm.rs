@@ -173,7 +173,7 @@ impl Cursor {
     const fn table(&mut self, entries: u64, entry_size: U16) -> Table {
         let mut table = self.back(0, entries, entry_size);
         let size = table.len.next_power_of_two();
-        table.address = self.address.next_multiple_of(size);
+        table.address = (self.address + size - 1) & !(size - 1);
         self.address = table.address + size;
         table
     }
