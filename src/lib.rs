@@ -43,6 +43,7 @@ pub mod intervals;
 mod memory;
 mod mr;
 mod pd;
+mod pool;
 mod port;
 mod provider;
 mod qp;
@@ -61,6 +62,7 @@ pub use mr::{
     ReregError, Reregistered, Token,
 };
 pub use pd::Pd;
+pub use pool::{Pool, PoolCache, PoolConfig};
 pub use port::{Gid, LinkLayer, Mtu, Port, PortState};
 pub use provider::{Provider, Role, refused_before_any_change};
 pub use qp::{Attachment, ConnectOptions, Endpoint, QpControl};

@@ -178,6 +178,25 @@ impl Lease<'_> {
         self.slot.leases.load(Ordering::Acquire) == 1
     }
 
+    /// Whether this process was forked from the one that made the context.
+    pub(crate) fn is_inherited(&self) -> bool {
+        let owner = *self.slot.owner.lock();
+        // SAFETY: a lease borrows the owner.
+        owner.is_some_and(|owner| unsafe { owner.0.as_ref() }.is_inherited())
+    }
+
+    /// Counts a batch of leases, which the caller makes or gives up later.
+    pub(crate) fn count_more(&self, leases: usize) {
+        self.slot.leases.fetch_add(leases, Ordering::Relaxed);
+    }
+
+    /// # Safety
+    ///
+    /// The caller has that many counts apart from this lease's own, and gives them up.
+    pub(crate) unsafe fn count_fewer(&self, leases: usize) {
+        self.slot.leases.fetch_sub(leases, Ordering::Release);
+    }
+
     pub(crate) fn hold(&self) -> Hold {
         Hold(mem::ManuallyDrop::new(self.clone()).slot.id)
     }
@@ -196,7 +215,7 @@ impl Lease<'_> {
 impl Clone for Lease<'_> {
     fn clone(&self) -> Self {
         // A 64-bit count that is raised once per call cannot wrap.
-        self.slot.leases.fetch_add(1, Ordering::Relaxed);
+        self.count_more(1);
         Self { slot: self.slot }
     }
 }
@@ -204,7 +223,6 @@ impl Clone for Lease<'_> {
 impl Drop for Lease<'_> {
     #[inline]
     fn drop(&mut self) {
-        // The slot goes by value, so that a buffer on the data path can stay in registers.
         end_lease(self.slot);
     }
 }

@@ -71,6 +71,8 @@ pub enum PostError {
     NotAWord,
     #[error("the buffer belongs to another context")]
     ForeignBuffer,
+    #[error("the buffer was not taken from this pool")]
+    ForeignPool,
     #[error("the card may not write the buffer: its region lacks LOCAL_WRITE")]
     NotWritable,
 }

@@ -1,7 +1,9 @@
 //! Exclusive pieces of a region.
 
+mod pooled;
 mod view;
 
+use core::mem::ManuallyDrop;
 use core::sync::atomic::Ordering::Relaxed;
 use core::{fmt, slice};
 
@@ -19,7 +21,7 @@ use crate::{Error, Rejected};
 ///
 /// While it exists, its region stays registered and cannot be changed.
 pub struct Buffer<'c> {
-    region: Lease<'c>,
+    region: ManuallyDrop<Lease<'c>>,
     iova: u64,
     len: u32,
     capacity: u32,
@@ -37,7 +39,8 @@ impl<'c> Buffer<'c> {
             return Err(Error::Invalid("a buffer cannot be empty; set its length to zero instead"));
         }
         Error::check_limit("the size of a buffer", len as u64, Self::MAX_CAPACITY as u64)?;
-        Ok(Self { region: region.clone(), iova, len: len as u32, capacity: len as u32 })
+        let region = ManuallyDrop::new(region.clone());
+        Ok(Self { region, iova, len: len as u32, capacity: len as u32 })
     }
 
     #[inline(always)]
@@ -177,8 +180,9 @@ impl<'c> Buffer<'c> {
     ///
     /// # Errors
     ///
-    /// [`Error::Invalid`] if either piece would be empty.
+    /// [`Error::Invalid`] if either piece would be empty, or if it belongs to a pool.
     pub fn split_off(&mut self, at: usize) -> Result<Self, Error> {
+        self.check_unpooled()?;
         if at == 0 || at >= self.capacity() {
             return Err(Error::Invalid("a split must leave bytes on both sides"));
         }
@@ -194,7 +198,7 @@ impl<'c> Buffer<'c> {
     ///
     /// # Errors
     ///
-    /// [`Error::Invalid`] if `next` is not that piece, or [`Error::OverLimit`].
+    /// [`Error::Invalid`] if `next` is not that piece or belongs to a pool, or [`Error::OverLimit`].
     pub fn join(&mut self, next: Self) -> Result<(), Rejected<Self>> {
         let capacity = u64::from(self.capacity) + u64::from(next.capacity);
         let follows = core::ptr::eq(self.region.slot, next.region.slot)
@@ -204,7 +208,7 @@ impl<'c> Buffer<'c> {
         } else {
             Err(Error::Invalid("only the piece that directly follows a buffer can join it"))
         };
-        if let Err(error) = joinable {
+        if let Err(error) = self.check_unpooled().and(joinable) {
             return Err(Rejected { error, value: next });
         }
         if !next.is_empty() {
@@ -212,6 +216,14 @@ impl<'c> Buffer<'c> {
         }
         self.capacity = capacity as u32;
         Ok(())
+    }
+}
+
+impl Drop for Buffer<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: this is the buffer's last use. It goes by value, so that it can stay in registers.
+        unsafe { crate::pool::recover(self.region.slot, self.end()) };
     }
 }
 

@@ -1,10 +1,11 @@
 //! What every buffer of a region shares: its key, and what the CPU and the card may do with it.
 
-use core::ptr;
+use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
 
 use crate::memory::Span;
+use crate::pool::Depot;
 use crate::{Access, Error};
 
 /// It lives in the region's slot, and grants more or less only while no buffer is out. The fields
@@ -21,6 +22,8 @@ pub(crate) struct View {
     copy_only: AtomicBool,
     /// Where the CPU would find iova zero.
     origin: AtomicPtr<u8>,
+    /// Null unless the region is a pool.
+    depot: AtomicPtr<Depot>,
 }
 
 impl View {
@@ -33,6 +36,7 @@ impl View {
             writable: AtomicBool::new(false),
             copy_only: AtomicBool::new(false),
             origin: AtomicPtr::new(ptr::null_mut()),
+            depot: AtomicPtr::new(ptr::null_mut()),
         }
     }
 
@@ -53,6 +57,17 @@ impl View {
         self.copy_only.store(access.lets_peers_write(), Relaxed);
         let start = span.map_or(ptr::null_mut(), Span::start);
         self.origin.store(start.wrapping_sub(iova as usize), Relaxed);
+        self.depot.store(ptr::null_mut(), Relaxed);
+    }
+
+    pub(crate) fn set_depot(&self, depot: NonNull<Depot>) {
+        self.depot.store(depot.as_ptr(), Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn depot(&self) -> Option<&Depot> {
+        // SAFETY: a view is reached through a lease, and the slot holds the depot's pages.
+        unsafe { self.depot.load(Relaxed).as_ref() }
     }
 
     pub(crate) fn set_copy_only(&self, copy_only: bool) {

@@ -69,6 +69,14 @@ impl<'c> Extent<'c> {
         RemoteRegion::new(self.keys.iova, self.keys.len, self.keys.rkey)
     }
 
+    pub(crate) fn lease(&self) -> &Lease<'c> {
+        &self.lease
+    }
+
+    pub(crate) fn lease_mut(&mut self) -> &mut Lease<'c> {
+        &mut self.lease
+    }
+
     pub(super) fn view(&self) -> &View {
         &self.lease.slot.view
     }

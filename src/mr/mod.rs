@@ -105,6 +105,11 @@ impl<'c, P: Provider> Region<'c, P> {
         released.map(|(memory, _)| memory).map_err(|error| Rejected { error, value: self })
     }
 
+    /// Gives up the right to change the region. It ends with the extent's last lease.
+    pub(crate) fn into_extent(self) -> Extent<'c> {
+        self.extent
+    }
+
     /// Checks that nobody but this handle relies on the region staying as it is.
     fn check_idle(&self) -> Result<(), Error> {
         if self.export.is_some() {

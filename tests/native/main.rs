@@ -7,6 +7,7 @@ mod conformance;
 mod differential;
 mod failures;
 mod platform;
+mod pool;
 mod queue_pairs;
 mod regions;
 mod rig;
