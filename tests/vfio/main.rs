@@ -3,6 +3,8 @@
 mod mapping;
 mod refusals;
 
+use std::time::Duration;
+
 use mlx4::Mlx4;
 use mlx4::native::vfio::Vfio;
 use mlx4::native::{self, Card, File, Profile};
@@ -27,5 +29,17 @@ fn with_context(test: impl FnOnce(&Context<'_, Mlx4<File<'_, Vfio>>>)) {
     with_card(|card| {
         let mut slots = [const { Slot::new() }; 16];
         test(&Context::open(card.file().unwrap(), &mut slots).unwrap());
+    });
+}
+
+#[test]
+#[ignore = "needs a VFIO guest"]
+fn conformance() {
+    with_card(|card| {
+        card.wait_for_port(1, Duration::from_secs(10)).unwrap();
+        let failures: Vec<_> = mlx4_conformance::cases()
+            .filter_map(|case| Some(format!("{}: {}", case.name, case.run(&|| card.file()).err()?)))
+            .collect();
+        assert!(failures.is_empty(), "{}", failures.join("\n"));
     });
 }

@@ -37,6 +37,9 @@ pub(crate) struct Unikernel {
     /// The machine to boot on
     #[arg(long, value_enum, default_value_t)]
     board: Board,
+    /// Run the conformance suite after the tour
+    #[arg(long)]
+    pub(crate) conformance: bool,
 }
 
 impl Unikernel {
@@ -44,7 +47,9 @@ impl Unikernel {
     pub(crate) fn run(&self) -> Result<u8> {
         debian::require(PACKAGES)?;
         let manifest = "--manifest-path=examples/unikernel/Cargo.toml";
-        let image = cargo::build(&["build", "--release", manifest], "unikernel")?;
+        let features = if self.conformance { "conformance" } else { "" };
+        let image =
+            cargo::build(&["build", "--release", manifest, "--features", features], "unikernel")?;
 
         let sh = Shell::new()?;
         let sections = cmd!(sh, "size --format=sysv {image}").read()?;

@@ -6,6 +6,7 @@ use core::mem::MaybeUninit;
 use core::ops::Range;
 use core::ptr::{self, NonNull};
 
+use mlx4::Error;
 use mlx4::native::x86::pci_types::ConfigRegionAccess;
 use mlx4::native::x86::x86_64::VirtAddr;
 use mlx4::native::x86::x86_64::instructions::{hlt, port::Port};
@@ -14,7 +15,6 @@ use mlx4::native::x86::x86_64::structures::paging::OffsetPageTable;
 use mlx4::native::x86::{
     AddressSpace, BareMetal, Ecam, Function, PagePool, PortIo, Tsc, find_cards,
 };
-use mlx4::uverbs::Error;
 use uart_16550::SerialPort;
 
 global_asm!(include_str!("boot.s"), main = sym crate::main, options(att_syntax));
@@ -47,10 +47,10 @@ pub fn exit(passed: bool) -> ! {
 /// # Safety
 ///
 /// This is called once.
-pub unsafe fn with_card<T>(
+pub unsafe fn with_card<E: From<Error>>(
     memory: &'static mut [MaybeUninit<u8>],
-    user: impl FnOnce(BareMetal<&(dyn ConfigRegionAccess + Sync), OffsetPageTable>) -> Result<T, Error>,
-) -> Result<T, Error> {
+    user: impl FnOnce(BareMetal<&(dyn ConfigRegionAccess + Sync), OffsetPageTable>) -> Result<(), E>,
+) -> Result<(), E> {
     // SAFETY: nothing else runs, so the chipset, the card and the page tables are ours. `boot.s`
     // maps all memory and devices to their own addresses, and nothing changes that.
     unsafe {

@@ -1,6 +1,7 @@
 # What runs on Linux's mlx4 driver: first other people's programs, which judge the model.
-vfio_tests=$1
-linux_tests=$2
+tour=$1
+vfio_tests=$2
+linux_tests=$3
 
 # The figures are those that real ConnectX-3 cards report.
 real_card_figures() {
@@ -44,5 +45,6 @@ python_suite() (
 check "ibv_devinfo" real_card_figures
 check "ibv_rc_pingpong" ping_pong
 check "rdma-core's MRTest and PDTest" python_suite
+check "mr_tour" "$tour" --device mlx4_0
 check "VFIO without an IOMMU" "$vfio_tests" --ignored without_an_iommu
 check "our crates" env DISPOSABLE_MACHINE=1 "$linux_tests" --include-ignored --test-threads=1

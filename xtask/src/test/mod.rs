@@ -79,10 +79,10 @@ impl Tier {
         match self {
             Self::Host => cargo::run(&["test", "--workspace", "--no-fail-fast"]),
             Self::Linux6_12 | Self::Linux6_1 => {
-                self.in_guest(include_str!("linux.sh"), &["vfio", "linux"])
+                self.in_guest(include_str!("linux.sh"), &["mr_tour", "vfio", "linux"])
             }
             Self::Differential => differential::run(),
-            Self::Vfio => self.in_guest(include_str!("vfio.sh"), &["vfio"]),
+            Self::Vfio => self.in_guest(include_str!("vfio.sh"), &["mr_tour", "vfio"]),
             Self::Unikernel => {
                 ensure!(Unikernel::default().run()? == 0, "the image reported a failure");
                 Ok(())
