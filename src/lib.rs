@@ -64,7 +64,7 @@ pub use mr::{
 pub use pd::Pd;
 pub use pool::{Pool, PoolCache, PoolConfig};
 pub use port::{Gid, LinkLayer, Mtu, Port, PortState};
-pub use provider::{Provider, Role, refused_before_any_change};
+pub use provider::{Provider, Role};
 pub use qp::{Attachment, ConnectOptions, Endpoint, QpControl};
 #[cfg(feature = "linux")]
 pub use sys::linux;
@@ -72,6 +72,13 @@ pub use sys::{Blocks, Contiguity, PageKind};
 pub use table::{Hold, Slot};
 pub use work::{PostError, Work, WorkError, WorkStatus};
 
+/// Has the tests compile and run the code in the README and the manual.
 #[cfg(doctest)]
-#[doc = include_str!("../docs/porting.md")]
-struct PortingGuide;
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/memory-regions.md")]
+    struct MemoryRegions;
+    #[doc = include_str!("../docs/porting.md")]
+    struct Porting;
+}

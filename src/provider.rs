@@ -74,14 +74,7 @@ pub unsafe trait Provider:
         None
     }
 
-    /// Whether a region is certain to be as it was after `rereg_mr` failed with `errno`.
-    fn survives_failed_rereg(&self, errno: Errno) -> bool {
-        refused_before_any_change(errno)
-    }
-}
-
-/// Whether `rereg_mr` gives `errno` only before it has touched the region. `EINVAL` and `ENOMEM`
-/// are not among these: Linux gives them both before and after.
-pub fn refused_before_any_change(errno: Errno) -> bool {
-    matches!(errno, Errno::EBUSY | Errno::EACCES | Errno::ENOENT | Errno::EOPNOTSUPP)
+    /// Whether a region is certain to be as it was after `rereg_mr` failed with `errno`. Beware of
+    /// `EINVAL` and `ENOMEM`, which Linux gives both before and after a driver has changed it.
+    fn survives_failed_rereg(&self, errno: Errno) -> bool;
 }

@@ -6,7 +6,7 @@ use core::sync::atomic::{AtomicU32, Ordering};
 use uverbs::abi::{self as verbs, DriverId};
 use uverbs::command::Private;
 use uverbs::sys::{RegisterPage, Syscalls};
-use uverbs::{Errno, Error, Provider, Role, refused_before_any_change};
+use uverbs::{Errno, Error, Provider, Role};
 use zerocopy::transmute;
 
 use crate::abi::{self, AllocContextReplyV3, ContextReply, Features};
@@ -146,7 +146,8 @@ unsafe impl<S: Syscalls> Provider for Mlx4<S> {
         if self.features.contains(Features::ATOMIC_REREG) {
             errno != Errno::EIO
         } else {
-            refused_before_any_change(errno)
+            // Not `EOPNOTSUPP`: pinning DAX memory gives it, after the old pages are unpinned.
+            matches!(errno, Errno::EBUSY | Errno::EACCES | Errno::ENOENT)
         }
     }
 }

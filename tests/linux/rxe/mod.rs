@@ -36,6 +36,11 @@ unsafe impl<S: Syscalls, const REREGISTERS: u32> Provider for Rxe<S, REREGISTERS
     fn open(_: &S, (): &(), _: Role) -> Result<Self, Error> {
         Ok(Self(PhantomData))
     }
+
+    /// It makes every check before it changes anything.
+    fn survives_failed_rereg(&self, _: uverbs::Errno) -> bool {
+        true
+    }
 }
 
 macro_rules! private_replies {
