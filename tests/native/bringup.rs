@@ -185,6 +185,23 @@ fn firmware_that_wants_to_be_told_is_told_to_answer_the_subnet_manager() {
 }
 
 #[test]
+fn the_event_queue_is_the_first_that_the_firmware_leaves_free() {
+    let event_queue = |card: Config| {
+        let platform = SimPlatform::new(&Options { card, ..small() });
+        let commands = record(&platform);
+        SimCard::open_on(platform, &Profile::SMALLEST)?;
+        Ok(commands().iter().find(|command| command.opcode == "Sw2HwEq").unwrap().input_modifier)
+    };
+    let (mut counted, mut shared) = (Config::default(), Config::default().with_system_eqs());
+    assert_eq!(event_queue(counted.clone()), Ok(4));
+    counted.caps.reserved_eqs = 21;
+    assert_eq!(event_queue(counted), Ok(21));
+    assert_eq!(event_queue(shared.clone()), Ok(44));
+    shared.function.max_eqs = 44.into();
+    assert_eq!(errno(event_queue(shared)), Errno::ENODEV);
+}
+
+#[test]
 fn a_port_without_a_subnet_manager_says_so() {
     let mut options = small();
     options.card.ports[0].subnet_manager = false;

@@ -70,6 +70,7 @@ variants! {
     short_cqes: card(Config::default().with_32_byte_cqes());
     no_blueflame: card(Config::default().without_blueflame());
     other_reserved_counts_and_sizes: card(other_figures());
+    system_eqs: card(Config::default().with_system_eqs());
     slow_commands: card(Config { command_latency: Duration::from_millis(25), ..Config::default() });
     scattered_pages: Options { scattered: true, ..Options::default() };
     scattered_64_kib_pages: Options { scattered: true, page_size: 1 << 16, ..Options::default() };

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use mlx4::hw::caps::{DeviceCaps, EntrySizes, Features, MemoryFeatures};
+use mlx4::hw::firmware::QueryFunc;
 use mlx4::hw::registers::DEVICE_CONNECTX3;
 
 /// A card's profile. The default has the figures of a real dual-port ConnectX-3.
@@ -10,6 +11,8 @@ use mlx4::hw::registers::DEVICE_CONNECTX3;
 pub struct Config {
     /// What `QueryDevCap` reports. The card also holds the driver to it.
     pub caps: DeviceCaps,
+    /// What `QueryFunc` reports, if `caps` has system EQs.
+    pub function: QueryFunc,
     /// The PCI device id.
     pub device_id: u16,
     /// The size of the firmware area, in 4 KiB pages.
@@ -58,6 +61,20 @@ impl Config {
         self
     }
 
+    /// The firmware shares its EQs out among functions, so the driver asks for its share with
+    /// `QueryFunc`. The figures are made up.
+    #[must_use]
+    pub fn with_system_eqs(mut self) -> Self {
+        self.caps.set_num_system_eqs(2048);
+        self.function = QueryFunc {
+            reserved_eqs: 44.into(),
+            max_eqs: 128.into(),
+            reserved_uars: 8,
+            ..QueryFunc::ZERO
+        };
+        self
+    }
+
     /// The card has no BlueFlame registers.
     #[must_use]
     pub fn without_blueflame(mut self) -> Self {
@@ -70,6 +87,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             caps: real_caps(),
+            function: QueryFunc::ZERO,
             device_id: DEVICE_CONNECTX3,
             firmware_pages: 6168 / 4,
             command_latency: Duration::ZERO,

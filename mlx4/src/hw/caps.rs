@@ -100,7 +100,9 @@ layout! {
         0x12 => qps: U16,
         /// How many SRQs there are, and are reserved.
         0x14 => srqs: U16,
-        _reserved1[3],
+        _reserved1[2],
+        /// How many EQs the firmware keeps, or 0 if only `log_reserved_eqs` says.
+        0x18 => reserved_eqs: u8,
         /// log2 of the most entries in a CQ.
         0x19 => log_max_cq_size: u8,
         /// How many CQs there are, and are reserved.

@@ -112,6 +112,8 @@ codes! {
         DumpEthStats = 0x49,
         /// Returns a [`TrafficCounter`](super::port::TrafficCounter).
         QueryIfStat = 0x54,
+        /// Returns [`QueryFunc`](super::firmware::QueryFunc), on a card with system EQs.
+        QueryFunc = 0x56,
         /// Takes a [`RuleHeader`](super::steering::RuleHeader) and its specs, whose size in words
         /// is the input modifier. Returns the rule's id as an immediate.
         AttachFlow = 0x65,

@@ -52,6 +52,19 @@ layout! {
         _reserved1[252],
     }
 
+    /// The output of `QueryFunc`: one function's share of the system's EQs.
+    QueryFunc[0x100] {
+        _reserved0[4],
+        /// How many of them the firmware keeps.
+        0x04 => reserved_eqs: U16,
+        /// How many there are.
+        0x06 => max_eqs: U16,
+        _reserved1[3],
+        /// How many UARs the firmware keeps, in the low four bits.
+        0x0b => reserved_uars: u8,
+        _reserved2[244],
+    }
+
     /// The output of `QueryAdapter`.
     QueryAdapter[0x100] {
         _reserved0[16],

@@ -9,7 +9,7 @@ use super::dma::Area;
 use super::events::{self, EventQueue};
 use super::firmware::{Command, Firmware, MAILBOXES_SIZE};
 use super::hardware::Hardware;
-use super::icm::{Geometry, IcmPlan, LOG_EQS};
+use super::icm::{Geometry, IcmPlan};
 use super::port::{self, Ports};
 use super::table::Numbers;
 use super::translation::Paging;
@@ -184,7 +184,8 @@ impl<R: Registers> Hardware<R> {
         plan: &IcmPlan,
         first_mtt: u64,
     ) -> Result<EventQueue<R>, Fault> {
-        let queue = EventQueue::new(platform, profile, events::first_free(caps) as u8)?;
+        let number = events::first_free(platform, &mut self.firmware, caps)?;
+        let queue = EventQueue::new(platform, profile, number)?;
         self.event_ring = Area::new(platform, events::ring_size(profile))?;
         let paging = Paging::new(
             platform,
@@ -235,15 +236,12 @@ fn first_numbers(
 }
 
 fn check_card(platform: &impl Platform, caps: &DeviceCaps, plan: &IcmPlan) -> Result<(), Error> {
-    let eqs = 1 << caps.log_max_eqs().min(LOG_EQS);
     let impossible = if u32::from(caps.log_min_page()) > platform.page_size().trailing_zeros() {
         "smallest page"
     } else if usize::from(caps.entry_sizes.mtt.get()) != size_of::<Mtt>() {
         "MTT entry size"
     } else if plan.tables().any(|table| table.len == 0) {
         "context size"
-    } else if events::first_free(caps) >= eqs.min(1 << u8::BITS) {
-        "number of reserved event queues"
     } else {
         let what = "the profile's context address space";
         return Error::check_limit(what, plan.address_space, caps.max_icm_size.get());

@@ -1,15 +1,17 @@
 //! The event queue. It is never armed: the driver drains it whenever it is called.
 
-use uverbs::Fault;
 use uverbs::sys::Registers;
+use uverbs::{Errno, Fault};
 
 use super::dma::Area;
-use super::firmware::Command;
+use super::firmware::{Command, Firmware};
+use super::icm::LOG_EQS;
 use super::{Platform, Profile, Window};
 use crate::barrier;
 use crate::hw::caps::DeviceCaps;
 use crate::hw::command::Opcode;
 use crate::hw::eq::{EqContext, EqState, Eqe, EventType, UNMAP_EVENTS};
+use crate::hw::firmware::QueryFunc;
 use crate::hw::icm::{BufferPages, PAGE_SIZE};
 use crate::hw::registers::UAR_BAR;
 use crate::hw::{MASK_24, U16, uar};
@@ -57,9 +59,24 @@ pub(super) const fn mtt_entries(profile: &Profile) -> u64 {
     ring_size(profile).div_ceil(PAGE_SIZE as u64)
 }
 
-/// The first EQ that is not the firmware's. A reserved UAR takes its EQs' doorbells with it.
-pub(super) fn first_free(caps: &DeviceCaps) -> u32 {
-    (u32::from(caps.reserved_uars()) * uar::EQS_PER_UAR as u32).max(1 << caps.log_reserved_eqs())
+/// The first EQ that is not the firmware's. The card has been initialised.
+pub(super) fn first_free<R: Registers>(
+    platform: &impl Platform,
+    firmware: &mut Firmware<R>,
+    caps: &DeviceCaps,
+) -> Result<u8, Fault> {
+    let (reserved, reserved_uars, count) = if caps.num_system_eqs() == 0 {
+        // Linux reads only the logarithm, and iPXE prefers the count. The larger suits both.
+        let reserved = u16::from(caps.reserved_eqs).max(1 << caps.log_reserved_eqs());
+        (reserved, caps.reserved_uars(), 1 << caps.log_max_eqs().min(LOG_EQS))
+    } else {
+        let share: QueryFunc = firmware.query(platform, Command::new(Opcode::QueryFunc, 0))?;
+        (share.reserved_eqs.get(), share.reserved_uars & 0xf, share.max_eqs.get())
+    };
+    // A reserved UAR takes its EQs' doorbells with it.
+    let first = reserved.max(u16::from(reserved_uars) * uar::EQS_PER_UAR as u16);
+    let usable = u8::try_from(first).ok().filter(|_| first < count);
+    usable.ok_or(Fault::advising(Errno::ENODEV, "the firmware leaves no event queue free"))
 }
 
 pub(super) struct EventQueue<R> {

@@ -8,7 +8,7 @@ use crate::hw::icm::{CmptPart, InitHca, LOG_CMPT_PART, PAGE_SIZE, TableBase};
 
 /// log2 of the reads and atomics that a QP can answer at once. Linux allows the same.
 pub(super) const LOG_RESPONDER_READS: u8 = 4;
-/// Linux backs this many EQ contexts, however few it uses.
+/// Without system EQs, Linux backs this many EQ contexts, however few it uses.
 pub(super) const LOG_EQS: u8 = 10;
 /// The multicast table of Linux's smallest profile, with the shortest entries.
 const LOG_GROUPS: u8 = 8;
@@ -24,6 +24,7 @@ pub(super) struct Geometry {
     sizes: EntrySizes,
     pub(super) reserved_qps: u64,
     reserved_srqs: u64,
+    eqs: u64,
     pub(super) reserved_cqs: u64,
     pub(super) reserved_mpts: u64,
     pub(super) reserved_mtts: u64,
@@ -46,6 +47,7 @@ impl Geometry {
         },
         reserved_qps: 64,
         reserved_srqs: 64,
+        eqs: 1 << LOG_EQS,
         reserved_cqs: 128,
         reserved_mpts: 256,
         reserved_mtts: 32,
@@ -56,6 +58,7 @@ impl Geometry {
             sizes: caps.entry_sizes,
             reserved_qps: MIN_RESERVED_QPS.max(1 << caps.log_reserved_qps()),
             reserved_srqs: 1 << caps.log_reserved_srqs(),
+            eqs: u64::from(caps.num_system_eqs()).max(1 << LOG_EQS),
             reserved_cqs: 1 << caps.log_reserved_cqs(),
             reserved_mpts: 1 << caps.log_reserved_mpts(),
             reserved_mtts: MTTS_PER_CACHE_LINE.max(1 << caps.log_reserved_mtts()),
@@ -109,7 +112,7 @@ impl IcmPlan {
         let mpts = (geometry.reserved_mpts + profile.regions as u64).next_power_of_two();
         let mtts =
             geometry.reserved_mtts + events::mtt_entries(profile) + profile.mtt_entries as u64;
-        let (srqs, eqs) = (geometry.reserved_srqs, 1 << LOG_EQS);
+        let (srqs, eqs) = (geometry.reserved_srqs, geometry.eqs);
 
         let mut next =
             Cursor { address: (sizes.cmpt.get() as u64 * 4) << LOG_CMPT_PART, offset: 0 };
@@ -150,7 +153,12 @@ impl IcmPlan {
         hca.rdmarc = TableBase::new(self.rdmarc.address, LOG_RESPONDER_READS);
         hca.srqs = self.srqs.base();
         hca.cqs = self.cqs.base();
-        hca.eqs = TableBase::new(self.eqs.address, LOG_EQS.min(caps.log_max_eqs()));
+        let log_eqs = match caps.num_system_eqs() {
+            0 => LOG_EQS.min(caps.log_max_eqs()),
+            _ => InitHca::SYSTEM_EQS,
+        };
+        hca.eqs = TableBase::new(self.eqs.address, log_eqs);
+        hca.num_system_eqs = caps.num_system_eqs().into();
         hca.group_table.base = self.groups.address.into();
         hca.group_table.log_entry_size = LOG_GROUP_SIZE;
         hca.group_table.log_size = LOG_GROUPS;

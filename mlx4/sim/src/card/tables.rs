@@ -77,9 +77,17 @@ impl<H: Host> Card<H> {
                 let reserved = 1 << caps.log_reserved_cqs();
                 Placement::new(hca.cqs.base(), sizes.cq, hca.cqs.log_size(), reserved)
             }
+            Table::Eq if hca.eqs.log_size() == InitHca::SYSTEM_EQS => Placement {
+                base: hca.eqs.base(),
+                entry_size: sizes.eq.into(),
+                entries: self.config.function.max_eqs.into(),
+                reserved: self.config.function.reserved_eqs.into(),
+            },
             Table::Eq => {
                 let on_reserved_uars = u64::from(caps.reserved_uars()) * EQS_PER_UAR as u64;
-                let reserved = on_reserved_uars.max(1 << caps.log_reserved_eqs());
+                let reserved = on_reserved_uars
+                    .max(1 << caps.log_reserved_eqs())
+                    .max(caps.reserved_eqs.into());
                 Placement::new(hca.eqs.base(), sizes.eq, hca.eqs.log_size(), reserved)
             }
             Table::Mpt => self.mpt_table(),

@@ -168,11 +168,13 @@ impl<H: Host> Card<H> {
         wanted.set(Features::EQE_64, hca.eqe_64());
         ensure(hca.version == InitHca::VERSION, Status::BadParameter)?;
         ensure(caps.features().contains(wanted) && hca.log_uar_pages == 0, Status::BadParameter)?;
+        let uses_system_eqs = hca.eqs.log_size() == InitHca::SYSTEM_EQS
+            && (1..=caps.num_system_eqs()).contains(&hca.num_system_eqs.get());
         let sizes = [
             (hca.qps.log_size(), caps.log_max_qps()),
             (hca.srqs.log_size(), caps.log_max_srqs()),
             (hca.cqs.log_size(), caps.log_max_cqs()),
-            (hca.eqs.log_size(), caps.log_max_eqs()),
+            (if uses_system_eqs { 0 } else { hca.eqs.log_size() }, caps.log_max_eqs()),
             (hca.rdmarc.log_size(), caps.log_max_responder_reads()),
             (hca.log_mpts(), caps.log_max_mpts()),
         ];

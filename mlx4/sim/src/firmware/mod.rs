@@ -206,6 +206,7 @@ impl<H: Host> Card<H> {
             UnmapIcm => self.unmap_icm(command),
             InitHca => self.open(command),
             QueryHca => self.query_hca(),
+            QueryFunc if self.config.caps.num_system_eqs() != 0 => output(&self.config.function),
             CloseHca => self.close(),
 
             Sw2HwMpt => self.create_mpt(command),
@@ -243,8 +244,8 @@ impl<H: Host> Card<H> {
             WriteMcg => self.write_group(command),
             AttachFlow => self.attach_rule(command),
             DetachFlow => self.detach_rule(command),
-            // The capabilities do not offer it.
-            MadDemux => Err(Status::BadOpcode),
+            // The capabilities do not offer these.
+            MadDemux | QueryFunc => Err(Status::BadOpcode),
         }
     }
 }
