@@ -98,12 +98,32 @@ impl Default for Config {
 }
 
 fn real_caps() -> DeviceCaps {
+    let features = Features::RC
+        | Features::UC
+        | Features::UD
+        | Features::XRC
+        | Features::SRQ
+        | Features::BAD_PKEY_COUNTER
+        | Features::BAD_QKEY_COUNTER
+        | Features::MIXED_PORTS
+        | Features::SEGMENTATION
+        | Features::MEMORY_WINDOWS
+        | Features::ATOMICS
+        | Features::UD_PORT_CHECK
+        | Features::UD_MULTICAST
+        | Features::ROCE
+        | Features::UDP_RSS
+        | Features::UNICAST_STEERING
+        | Features::MULTICAST_STEERING
+        | Features::COUNTERS
+        | Features::EQE_64
+        | Features::CQE_64;
     let mut caps = DeviceCaps {
         log_max_srq_size: 14,
         log_max_qp_size: 14,
         log_max_cq_size: 22,
         static_rates: 0xffff.into(),
-        flags: Features::all().bits().into(),
+        flags: features.bits().into(),
         max_send_sges: 62,
         max_send_wqe: 1008.into(),
         max_receive_sges: 32,

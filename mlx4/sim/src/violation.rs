@@ -63,6 +63,8 @@ pub enum Violation {
     UnmappedIcm { table: Table, index: u64 },
     #[error("entry {index:#x} of the {table:?} table belongs to the firmware")]
     ReservedIndex { table: Table, index: u64 },
+    #[error("PD {pd} belongs to the firmware")]
+    ReservedPd { pd: u32 },
     #[error("MPT entry {index:#x} was given a key that names another entry")]
     KeyMismatch { index: u32 },
     #[error("MTT entry {index:#x} was used and is not present")]

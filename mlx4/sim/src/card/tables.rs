@@ -1,7 +1,7 @@
 //! Where the driver put each table in ICM, and which of its entries it may use.
 
 use mlx4::hw::command::Status;
-use mlx4::hw::icm::{BufferPages, CmptPart, HcaFlags, InitHca, LOG_CMPT_PART, SteeringTable};
+use mlx4::hw::icm::{CmptPart, HcaFlags, InitHca, LOG_CMPT_PART, SteeringTable};
 use mlx4::hw::uar::EQS_PER_UAR;
 
 use super::Card;
@@ -177,7 +177,15 @@ impl<H: Host> Card<H> {
         Ok(())
     }
 
-    pub(crate) fn check_pages(&mut self, pages: BufferPages) -> Result<(), Status> {
-        self.check_mtt_offset(pages.mtt_offset())
+    /// Checks the protection domain of a key or a queue.
+    pub(crate) fn check_pd(&mut self, pd: u32) -> Result<(), Status> {
+        if pd < self.config.caps.reserved_pds().into() {
+            self.bus.flag(Violation::ReservedPd { pd });
+        }
+        if u64::from(pd) >> self.config.caps.log_max_pds() == 0 {
+            Ok(())
+        } else {
+            Err(Status::BadParameter)
+        }
     }
 }

@@ -15,6 +15,7 @@ impl<H: Host> Card<H> {
         if u64::from(mpt.key) & (self.mpt_table().entries - 1) != index.into() {
             self.bus.flag(Violation::KeyMismatch { index });
         }
+        self.check_pd(mpt.pd())?;
         ensure(mpt.region_key == 0 && mpt.window_count == 0, Status::BadParameter)?;
         if !mpt.flags().contains(MptFlags::REGION) {
             ensure(self.chip.hca.windows(), Status::BadParameter)?;

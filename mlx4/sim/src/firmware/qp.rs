@@ -86,12 +86,13 @@ impl<H: Host> Card<H> {
         let qp =
             Qp::new(context, Service::from_raw(context.service()).ok_or(Status::BadParameter)?);
         self.check_uar(context.uar.get())?;
+        self.check_pd(context.pd.get())?;
         if qp.rss.is_none() {
             ensure(
                 context.log_sq_size() <= self.config.caps.log_max_qp_size,
                 Status::ExceedsLimit,
             )?;
-            self.check_pages(context.pages)?;
+            self.check_mtt_offset(context.pages.mtt_offset())?;
         }
         if qp.receive.is_some() {
             ensure(

@@ -22,7 +22,7 @@ impl<H: Host> Card<H> {
     /// Checks the ring of a CQ or an EQ.
     fn entry_ring(&mut self, pages: BufferPages, log_size: u8, wide: bool) -> Result<Ring, Status> {
         ensure(log_size <= self.config.caps.log_max_cq_size, Status::ExceedsLimit)?;
-        self.check_pages(pages)?;
+        self.check_mtt_offset(pages.mtt_offset())?;
         Ok(Ring::new(pages, log_size, if wide { 64 } else { 32 }))
     }
 
@@ -118,7 +118,8 @@ impl<H: Host> Card<H> {
         let caps = &self.config.caps;
         ensure(context.log_size() <= caps.log_max_srq_size, Status::ExceedsLimit)?;
         ensure(stride <= caps.max_receive_wqe.into(), Status::ExceedsLimit)?;
-        self.check_pages(context.pages)?;
+        self.check_mtt_offset(context.pages.mtt_offset())?;
+        self.check_pd(context.pd.get())?;
         self.check_record::<ReceiveRecord>(context.record_address.get())?;
         let ring = Ring::new(context.pages, context.log_size(), stride);
         let queue = ReceiveQueue::new(ring, context.record_address.get());

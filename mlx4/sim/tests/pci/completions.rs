@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use mlx4::hw::MASK_24;
 use mlx4::hw::command::{Opcode, Status};
 use mlx4::hw::cq::{CqChange, CqContext};
 use mlx4::hw::cqe::Cqe;
@@ -9,8 +10,9 @@ use mlx4::hw::eq::EventType;
 use mlx4::hw::qp::Service;
 use mlx4::hw::registers::{REGISTER_BAR, UAR_BAR};
 use mlx4::hw::uar::{Arm, EQ_ARM, eq_doorbell_offset};
-use mlx4::hw::wqe::{ControlFlags, ControlSegment, SendOpcode};
+use mlx4::hw::wqe::{ControlFlags, ControlSegment, RemoteAddressSegment, SendOpcode};
 use mlx4_sim::{Config, Execution};
+use zerocopy::IntoBytes;
 
 use crate::rig::{EQN, Rig, layout};
 
@@ -21,6 +23,24 @@ fn both_rings_wrap() {
     for index in 0..200 {
         assert_eq!(rig.perform(&mut qp, SendOpcode::Nop, &[]).unwrap().wqe_index, index);
         assert_eq!(rig.poll(&mut qp), None);
+    }
+}
+
+#[test]
+fn the_producer_index_and_the_sequence_number_wrap_at_24_bits() {
+    const START: u32 = MASK_24 - 5;
+    let mut rig = Rig::open();
+    let (mut cq, mut context) = rig.describe_cq(2);
+    (context.producer_index, context.consumer_index, cq.polled) =
+        (START.into(), START.into(), START);
+    rig.send(Opcode::Sw2HwCq, 0, cq.number, &context).unwrap();
+    let (mut qp, mut peer) = (rig.describe_qp(Service::Rc, cq), rig.qp(Service::Rc));
+    qp.context.send_psn = START.into();
+    peer.context.set_receive_psn(START);
+    rig.connect(&mut qp, &mut peer);
+    for _ in 0..12 {
+        assert_eq!(rig.poll(&mut qp), None);
+        rig.perform(&mut qp, SendOpcode::Write, &[RemoteAddressSegment::ZERO.as_bytes()]).unwrap();
     }
 }
 

@@ -152,6 +152,14 @@ fn reserved_entries_are_accepted_and_recorded() {
 }
 
 #[test]
+fn a_reserved_protection_domain() {
+    let mut rig = Rig::open();
+    let mpt = rig.describe_region(1, MptFlags::empty());
+    rig.enable(&Mpt { pd_flags: 3.into(), ..mpt });
+    rig.expect(Violation::ReservedPd { pd: 3 });
+}
+
+#[test]
 fn a_key_that_names_another_entry() {
     let mut rig = Rig::open();
     let mpt = rig.describe_region(1, MptFlags::empty());
