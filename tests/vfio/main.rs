@@ -1,5 +1,6 @@
 //! The native driver over VFIO. Run in `cargo xtask guest --vfio --cards 2`, one test at a time.
 
+mod fork;
 mod mapping;
 mod refusals;
 

@@ -67,5 +67,5 @@ gdt_pointer:
 
 .section .bss.stack, "aw", @nobits
 .balign 16
-    .skip 8 << 20 // the driver's slots live here
+    .skip 1 << 20
 stack_top:

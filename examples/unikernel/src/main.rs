@@ -18,8 +18,7 @@ use mlx4::native::{Card, Platform, Profile, Slot};
 
 use crate::tour::{Failure, OwnMemory};
 
-const PROFILE: Profile =
-    if cfg!(feature = "conformance") { Profile::DEFAULT } else { Profile::SMALLEST };
+const PROFILE: Profile = Profile::SMALLEST;
 
 /// What the driver needs, and room for queues and regions.
 const POOL_BYTES: usize = PROFILE.dma_bytes(PAGE_SIZE) + (64 << 20);

@@ -4,7 +4,7 @@ use core::marker::PhantomData;
 use core::time::Duration;
 
 use spin::mutex::SpinMutex;
-use uverbs::{Error, Fault, PortState};
+use uverbs::{Errno, Error, Fault, PortState};
 use zerocopy::TryFromBytes;
 
 use super::bringup::{Setup, failed_to};
@@ -29,6 +29,8 @@ pub struct Card<'slots, P: Platform> {
 /// What a card's files share.
 pub(super) struct Shared<P: Platform> {
     pub(super) platform: P,
+    /// The process that opened the card.
+    process: u64,
     state: SpinMutex<State<P::Registers>>,
 }
 
@@ -79,7 +81,10 @@ impl<'slots, P: Platform> Card<'slots, P> {
         // SAFETY: the card borrows the slots, and owns the table.
         let table = unsafe { Table::new(slots, profile, &setup.first) };
         let state = SpinMutex::new(State { hardware, setup, table, is_closed: false });
-        Ok(Self { shared: Shared { platform, state }, slots: PhantomData })
+        Ok(Self {
+            shared: Shared { process: platform.process(), platform, state },
+            slots: PhantomData,
+        })
     }
 
     /// Opens a file, as opening the device node would under Linux. It has its own handles and its
@@ -126,12 +131,12 @@ impl<'slots, P: Platform> Card<'slots, P> {
 
     /// The oldest of the last 32 events that has not been taken yet.
     pub fn next_event(&self) -> Option<Event> {
-        self.shared.lock(|driver| driver.setup.events.pop())
+        self.shared.lock(|driver| Ok(driver.setup.events.pop())).ok()?
     }
 
     /// How much of the platform's memory the driver holds for itself and the firmware.
     pub fn dma_bytes(&self) -> usize {
-        self.shared.lock(|driver| driver.hardware.dma_bytes())
+        self.shared.state.lock().hardware.dma_bytes()
     }
 
     /// The platform that the card was opened on.
@@ -174,7 +179,17 @@ impl<P: Platform> Drop for Card<'_, P> {
 }
 
 impl<P: Platform> Shared<P> {
-    pub(super) fn lock<T>(&self, work: impl FnOnce(&mut Driver<P>) -> T) -> T {
+    /// Runs `work` under the lock. A forked child is refused: the card is still its parent's.
+    pub(super) fn lock<T>(
+        &self,
+        work: impl FnOnce(&mut Driver<P>) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        if self.platform.process() != self.process {
+            return Err(Fault::advising(
+                Errno::EPERM,
+                "the card belongs to the process that forked this one",
+            ));
+        }
         let mut state = self.state.lock();
         let State { hardware, setup, table, .. } = &mut *state;
         let mut driver = Driver { platform: &self.platform, hardware, setup, table };

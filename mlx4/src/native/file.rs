@@ -97,10 +97,10 @@ unsafe impl<P: Platform> Syscalls for File<'_, P> {
     /// The note of the pages takes a region's slot. If there is none, they are never freed.
     unsafe fn abandon(&self, pages: Pages) {
         let (address, len) = (dma::addresses(pages.mapping).start, pages.mapping.len());
-        self.card.lock(|driver| {
-            if let Ok(handle) = driver.table.vacancy(Kind::Region) {
-                driver.table.insert(self.handle, handle, Object::Abandoned { address, len });
-            }
+        let _leaked = self.card.lock(|driver| {
+            let handle = driver.table.vacancy(Kind::Region)?;
+            driver.table.insert(self.handle, handle, Object::Abandoned { address, len });
+            Ok(())
         });
     }
 
@@ -117,7 +117,8 @@ unsafe impl<P: Platform> Syscalls for File<'_, P> {
         static CALLS: AtomicU64 = AtomicU64::new(1);
         /// 2⁶⁴ divided by the golden ratio: its multiples lie far apart.
         const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
-        let guid = self.card.lock(|driver| driver.setup.node.node_guid.get());
+        let guid = self.card.lock(|driver| Ok(driver.setup.node.node_guid.get()));
+        let guid = guid.map_err(failed_to("read the card's GUID"))?;
         let spread = CALLS.fetch_add(1, Ordering::Relaxed).wrapping_mul(SPREAD);
         Ok(spread ^ guid.rotate_left(32) ^ self.now().as_nanos() as u64)
     }
@@ -129,7 +130,11 @@ unsafe impl<P: Platform> Syscalls for File<'_, P> {
     }
 
     fn is_gone(&self) -> bool {
-        self.card.lock(|driver| driver.check_health().is_err())
+        self.card.lock(|driver| Ok(driver.check_health().is_err())) == Ok(true)
+    }
+
+    fn process(&self) -> u64 {
+        self.card.platform.process()
     }
 
     fn share(&self) -> Result<Self, Error> {
@@ -144,9 +149,12 @@ unsafe impl<P: Platform> Syscalls for File<'_, P> {
 
 impl<P: Platform> Drop for File<'_, P> {
     fn drop(&mut self) {
-        self.card.lock(|driver| match driver.table.file(self.handle) {
-            Some(open) if open.users > 1 => open.users -= 1,
-            _ => driver.close_file(self.handle),
+        let _refused_in_a_child = self.card.lock(|driver| {
+            match driver.table.file(self.handle) {
+                Some(open) if open.users > 1 => open.users -= 1,
+                _ => driver.close_file(self.handle),
+            }
+            Ok(())
         });
     }
 }

@@ -81,6 +81,12 @@ impl<R: Registers> Function<R> {
         if !poll(platform, SEMAPHORE_TIMEOUT, || self.read(SEMAPHORE) == 0) {
             return Err(Fault::advising(Errno::EAGAIN, "a firmware update holds the card"));
         }
+        // SAFETY: we are the driver.
+        if unsafe { platform.reset() } {
+            // Only the reset register is known to free it.
+            self.write(SEMAPHORE, 0);
+            return Ok(());
+        }
         self.write(RESET, RESET_VALUE);
         platform.delay(SETTLE);
         if !poll(platform, RESET_TIMEOUT, answers) {

@@ -91,6 +91,22 @@ pub unsafe trait Platform: Sync {
     /// A clock that never goes back.
     fn now(&self) -> Duration;
 
+    /// Resets the function and restores its configuration, if the platform has a way of its own.
+    /// Otherwise it returns `false`, and the driver uses the card's reset register.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the card's driver.
+    unsafe fn reset(&self) -> bool {
+        false
+    }
+
+    /// A number that differs between a process and each descendant forked from it, where there is
+    /// such a thing as a fork. It is read before every command, so it must be cheap.
+    fn process(&self) -> u64 {
+        0
+    }
+
     /// Lets others run, between two looks at something that is awaited.
     fn relax(&self) {
         core::hint::spin_loop();

@@ -17,6 +17,7 @@ pub(super) const GROUP_GET_STATUS: Opcode = request(3);
 pub(super) const GROUP_SET_CONTAINER: Opcode = request(4);
 pub(super) const GROUP_GET_DEVICE_FD: Opcode = request(6);
 pub(super) const DEVICE_GET_REGION_INFO: Opcode = request(8);
+pub(super) const DEVICE_RESET: Opcode = request(11);
 pub(super) const IOMMU_GET_INFO: Opcode = request(12);
 pub(super) const IOMMU_MAP_DMA: Opcode = request(13);
 pub(super) const IOMMU_UNMAP_DMA: Opcode = request(14);

@@ -1,7 +1,7 @@
 //! The card in a Linux process, with no kernel driver but `vfio-pci`.
 //!
 //! The IOMMU confines the card to registered memory and the driver's own pages. Needs Linux 5.4,
-//! or 5.12 in a process that forks; a child must leave the card alone, and must not drop it.
+//! or 5.12 in a process that forks. A child cannot use the card, and may drop what it inherited.
 //!
 //! ```no_run
 //! use mlx4::native::vfio::Vfio;
@@ -24,9 +24,9 @@ use core::time::Duration;
 
 use rustix::fd::OwnedFd;
 use rustix::io::{self, Errno as Refusal};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::time::{ClockId, Timespec, clock_gettime};
-use uverbs::linux::pages;
+use uverbs::linux::{self, pages};
 use uverbs::sys::{Mmio, PageKind, PageRequest, Pages, Placement};
 use uverbs::{Errno, Error, Fault};
 
@@ -35,6 +35,8 @@ pub use self::address::PciAddress;
 use self::iommu::{Iommu, MAX_ALIGNMENT};
 use super::bars::{BARS, Bars};
 use super::{BusRun, DmaRange, Platform, Window};
+
+const CLASS_CODE: u8 = 0x08;
 
 /// A card that this process owns through VFIO.
 pub struct Vfio {
@@ -54,6 +56,7 @@ impl Vfio {
     /// [`Error::System`], which says what to do, if there is no such card, it is bound elsewhere or
     /// in use, it is behind no IOMMU, or this user may not open it.
     pub fn open(address: PciAddress) -> Result<Self, Error> {
+        linux::process()?;
         let (device, iommu) = device::open(address)?;
         let [registers, doorbells] = BARS;
         let bars = [Bar::map(&device, registers)?, Bar::map(&device, doorbells)?];
@@ -76,9 +79,13 @@ unsafe impl Platform for Vfio {
     }
 
     fn read_config(&self, offset: u8) -> u32 {
-        let mut word = [0; 4];
-        let read = io::pread(&self.device, &mut word, self.config_position(offset));
-        if read == Ok(word.len()) { u32::from_le_bytes(word) } else { u32::MAX }
+        let read = |offset| {
+            let mut word = [0; 4];
+            let read = io::pread(&self.device, &mut word, self.config_position(offset));
+            if read == Ok(word.len()) { u32::from_le_bytes(word) } else { u32::MAX }
+        };
+        // VFIO answers for some words itself, even while the card is silent, but not for this one.
+        if read(CLASS_CODE) == u32::MAX { u32::MAX } else { read(offset) }
     }
 
     unsafe fn write_config(&self, offset: u8, value: u32) {
@@ -126,6 +133,16 @@ unsafe impl Platform for Vfio {
         clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
     }
 
+    /// The kernel also restores the PCIe payload size, which VFIO does not let us write.
+    unsafe fn reset(&self) -> bool {
+        // SAFETY: the request takes no argument, and the caller is the driver.
+        unsafe { abi::call(&self.device, abi::DEVICE_RESET, abi::integer(0)) }.is_ok()
+    }
+
+    fn process(&self) -> u64 {
+        this_process()
+    }
+
     fn relax(&self) {
         rustix::thread::sched_yield();
     }
@@ -139,10 +156,11 @@ unsafe impl Platform for Vfio {
     }
 }
 
-/// A whole BAR, mapped until this is dropped.
+/// A whole BAR, mapped until this is dropped. A forked child does not get the mapping.
 struct Bar {
     start: Mmio,
     len: usize,
+    process: u64,
 }
 
 impl Bar {
@@ -153,16 +171,28 @@ impl Bar {
         let start = unsafe {
             mm::mmap(ptr::null_mut(), len, rights, MapFlags::SHARED, device, file_offset)
         };
-        let start = start.and_then(|start| NonNull::new(start.cast()).ok_or(Refusal::FAULT));
-        Ok(Self { start: Mmio::new(start.map_err(system("map a BAR of the card"))?), len })
+        let failed = system("map a BAR of the card");
+        let start =
+            start.and_then(|start| NonNull::new(start).ok_or(Refusal::FAULT)).map_err(&failed)?;
+        let bar = Self { start: Mmio::new(start.cast()), len, process: this_process() };
+        // SAFETY: the mapping is ours, and this changes nothing in this process.
+        unsafe { mm::madvise(start.as_ptr(), len, Advice::LinuxDontFork) }.map_err(failed)?;
+        Ok(bar)
     }
 }
 
 impl Drop for Bar {
     fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and windows onto it end with the platform.
-        let _ = unsafe { mm::munmap(self.start.base().as_ptr().cast(), self.len) };
+        if self.process == this_process() {
+            // SAFETY: the mapping is ours, and windows onto it end with the platform.
+            let _ = unsafe { mm::munmap(self.start.base().as_ptr().cast(), self.len) };
+        }
     }
+}
+
+/// Only the first call in a program can fail, and [`Vfio::open`] makes that one.
+fn this_process() -> u64 {
+    linux::process().unwrap_or_default()
 }
 
 fn region(device: &OwnedFd, index: u32) -> Result<RegionInfo, Error> {

@@ -21,10 +21,13 @@ pub fn find_cards(
 ) -> impl Iterator<Item = PciAddress> {
     // The card's physical function is always function 0.
     let devices = |bus| (0..DEVICES_PER_BUS).map(move |device| PciAddress::new(0, bus, device, 0));
-    buses.flat_map(devices).filter(move |&address| {
-        let (vendor, device) = PciHeader::new(address).id(config);
-        identify(u32::from(device) << 16 | u32::from(vendor)).is_ok()
-    })
+    buses.flat_map(devices).filter(move |&address| check_identity(config, address).is_ok())
+}
+
+fn check_identity(config: &impl ConfigRegionAccess, address: PciAddress) -> Result<(), Error> {
+    let (vendor, device) = PciHeader::new(address).id(config);
+    let known = identify(u32::from(device) << 16 | u32::from(vendor));
+    known.map(drop).map_err(|fault| Error::System { action: "take the PCI function", fault })
 }
 
 /// A card's configuration space and BARs.
@@ -40,7 +43,8 @@ impl<C: ConfigRegionAccess> Function<C> {
     ///
     /// # Errors
     ///
-    /// [`Error::Invalid`] if the function lacks the card's BARs, or `unused` has no room for one.
+    /// [`Error::System`] if the function is no ConnectX-3. [`Error::Invalid`] if it lacks the card's
+    /// BARs, or `unused` has no room for one.
     ///
     /// # Safety
     ///
@@ -55,6 +59,7 @@ impl<C: ConfigRegionAccess> Function<C> {
         const NOT_A_CARD: Error = Error::Invalid("the PCI function lacks the BARs of a ConnectX-3");
         const NO_ROOM: Error = Error::Invalid("a BAR has no address, and there is no room for it");
 
+        check_identity(&config, address)?;
         let mut header =
             EndpointHeader::from_header(PciHeader::new(address), &config).ok_or(NOT_A_CARD)?;
         // Sizing a BAR moves it for a moment. The driver turns decoding on again.
