@@ -6,6 +6,7 @@
 mod device;
 mod files;
 mod fork;
+mod ioctl;
 mod marks;
 mod netlink;
 pub mod pages;
@@ -14,18 +15,18 @@ mod process;
 mod vma;
 
 use core::arch::asm;
-use core::ffi::c_void;
 use core::ops::Range;
 use core::ptr::{self, NonNull};
 use core::time::Duration;
 
 pub use device::{Device, devices};
 pub use fork::{ForkPolicy, Options};
+#[doc(hidden)]
+pub use ioctl::ioctl;
 pub use marks::{MAX_FORK_MARKS, fork_marks};
 pub use process::process;
 pub use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::fs::{Access, AtFlags};
-use rustix::ioctl::{Ioctl, IoctlOutput, Opcode};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::rand::GetRandomFlags;
 use rustix::time::ClockId;
@@ -265,38 +266,4 @@ fn random() -> Result<u64, Error> {
     io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, GetRandomFlags::empty()))
         .map_err(failed_to("get random bytes"))?;
     Ok(u64::from_ne_bytes(bytes))
-}
-
-/// Runs an ioctl that reads and writes `argument`, and returns its result.
-///
-/// # Safety
-///
-/// `argument` is what `opcode` takes on this file, and what the call does is the caller's to allow.
-unsafe fn ioctl<T: ?Sized>(
-    file: BorrowedFd<'_>,
-    opcode: Opcode,
-    argument: &mut T,
-) -> io::Result<IoctlOutput> {
-    struct Call(Opcode, *mut c_void);
-
-    // SAFETY: it owns up to changing memory, and takes nothing from the pointer.
-    unsafe impl Ioctl for Call {
-        type Output = IoctlOutput;
-        const IS_MUTATING: bool = true;
-
-        fn opcode(&self) -> Opcode {
-            self.0
-        }
-
-        fn as_ptr(&mut self) -> *mut c_void {
-            self.1
-        }
-
-        unsafe fn output_from_ptr(out: IoctlOutput, _: *mut c_void) -> io::Result<IoctlOutput> {
-            Ok(out)
-        }
-    }
-
-    // SAFETY: the caller's contract.
-    unsafe { rustix::ioctl::ioctl(file, Call(opcode, ptr::from_mut(argument).cast())) }
 }

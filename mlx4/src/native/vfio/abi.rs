@@ -3,9 +3,8 @@
 use core::ffi::c_void;
 use core::ptr;
 
-use rustix::fd::AsFd;
-use rustix::io::Result;
-use rustix::ioctl::{self, Ioctl, IoctlOutput, Opcode, opcode};
+use rustix::ioctl::{Opcode, opcode};
+pub(super) use uverbs::linux::ioctl as call;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 const fn request(number: u8) -> Opcode {
@@ -110,39 +109,7 @@ impl IommuInfo {
     }
 }
 
-/// Makes a request, and returns its result.
-///
-/// # Safety
-///
-/// `argument` is what the request takes, and its effect is the caller's to allow.
-pub(super) unsafe fn call<T>(file: impl AsFd, request: Opcode, argument: *mut T) -> Result<i32> {
-    // SAFETY: the caller's contract.
-    unsafe { ioctl::ioctl(file, Call(request, argument.cast())) }
-}
-
 /// An argument that is a number.
 pub(super) const fn integer(value: usize) -> *mut c_void {
     ptr::without_provenance_mut(value)
-}
-
-/// rustix's ready-made requests drop the result, which for one of ours is a descriptor.
-struct Call(Opcode, *mut c_void);
-
-// SAFETY: it is built only by `call`, whose caller vouches for the request and its argument.
-unsafe impl Ioctl for Call {
-    type Output = IoctlOutput;
-
-    const IS_MUTATING: bool = true;
-
-    fn opcode(&self) -> Opcode {
-        self.0
-    }
-
-    fn as_ptr(&mut self) -> *mut c_void {
-        self.1
-    }
-
-    unsafe fn output_from_ptr(result: IoctlOutput, _: *mut c_void) -> Result<IoctlOutput> {
-        Ok(result)
-    }
 }
