@@ -1,10 +1,9 @@
 //! Telling the card about new send WQEs.
 
-use core::ptr::NonNull;
-
 use uverbs::sys::{Registers, Syscalls};
 use zerocopy::transmute;
 
+use super::qp::QueuePair;
 use crate::barrier;
 use crate::hw::uar;
 use crate::hw::wqe::{CHUNK, ControlSegment};
@@ -43,29 +42,29 @@ impl<R: Registers> Doorbell<R> {
         unsafe { self.uar.write32(uar::SEND_DOORBELL, value) };
     }
 
-    /// Writes a WQE into the card in place of a doorbell, if there is a register that it fits.
+    /// Whether there is a register that a WQE of `size` bytes fits.
+    #[inline(always)]
+    pub(super) fn blueflame_takes(&self, size: usize) -> bool {
+        self.blueflame.as_ref().is_some_and(|register| size <= register.half)
+            && size > size_of::<ControlSegment>()
+    }
+
+    /// Writes a queue pair's newest WQE into the card, in place of a doorbell.
     ///
     /// # Safety
     ///
-    /// `wqe` has `size` bytes, and is number `index` and the only new one of queue pair `qpn`.
-    #[inline(always)]
-    pub(super) unsafe fn blueflame(
-        &mut self,
-        wqe: NonNull<u8>,
-        size: usize,
-        qpn: u32,
-        index: u32,
-    ) -> bool {
-        let Some(register) = self.blueflame.as_mut().filter(|register| size <= register.half)
-        else {
-            return false;
-        };
+    /// It is the only new one, and has a `size` that [`blueflame_takes`](Self::blueflame_takes).
+    #[inline(never)]
+    pub(super) unsafe fn blueflame(&mut self, pair: &QueuePair, size: usize) {
+        let Some(register) = &mut self.blueflame else { return };
+        let index = pair.send.head.wrapping_sub(1);
+        let wqe = pair.send.ring.slot(index);
         let words = wqe.cast::<u64>();
         // SAFETY: slots are whole chunks, so the copy stays in the WQE's, and in the half register.
         unsafe {
             let mut control: ControlSegment = transmute!([words.read(), 0]);
             control.set_blueflame_index(index as u16);
-            control.set_blueflame_qpn(qpn);
+            control.set_blueflame_qpn(pair.number);
             let [first, _]: [u64; 2] = transmute!(control);
             words.write_volatile(first);
             // The card falls back on the WQE in the ring if the copy arrives in pieces.
@@ -77,6 +76,5 @@ impl<R: Registers> Doorbell<R> {
         barrier::flush_combined_writes();
         // The halves take turns, so that one WQE can drain while the next is written.
         register.offset ^= register.half;
-        true
     }
 }

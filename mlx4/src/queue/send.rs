@@ -25,10 +25,17 @@ pub struct Sender<'q, 'c, S: Syscalls, T = Reliable> {
     doorbell: &'q mut Doorbell<S::Registers>,
     cursor: Cursor,
     context: usize,
-    first: u32,
-    /// The size of the last WQE if it suits BlueFlame, else zero.
-    self_contained: usize,
+    pending: Pending,
     owner: PhantomData<(&'q mut Queues<'c, S>, T)>,
+}
+
+/// How the card is to learn of the new WQEs: by BlueFlame if this is the size of the only one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Pending(usize);
+
+impl Pending {
+    const NOTHING: Self = Self(0);
+    const DOORBELL: Self = Self(1);
 }
 
 /// The parts of a request that its opcode decides.
@@ -69,8 +76,7 @@ impl<'c, S: Syscalls> Queues<'c, S> {
             doorbell: &mut self.doorbell,
             cursor,
             context: self.context.id(),
-            first: cursor.head,
-            self_contained: 0,
+            pending: Pending::NOTHING,
             owner: PhantomData,
         })
     }
@@ -108,8 +114,10 @@ impl<'c, S: Syscalls, T> Sender<'_, 'c, S, T> {
             let buffer = self.pair.send.keep(data.into_buffers(), size);
             self.cursor.push(&mut self.pair.send, Entry { buffer, id: work.id });
             ring::publish(wqe, &control_segment(owner_opcode, size, work, &operation));
-            self.self_contained =
-                if self_contained && size > size_of::<ControlSegment>() { size } else { 0 };
+            let alone = core::mem::replace(&mut self.pending, Pending::DOORBELL) == Pending::NOTHING;
+            if self_contained && alone && self.doorbell.blueflame_takes(size) {
+                self.pending = Pending(size);
+            }
         }
         Ok(())
     }
@@ -149,15 +157,13 @@ impl<'c, S: Syscalls, T> Sender<'_, 'c, S, T> {
 impl<S: Syscalls, T> Drop for Sender<'_, '_, S, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        let posted = self.cursor.head.wrapping_sub(self.first);
-        // SAFETY: the queue pair is this owner's, and `self_contained` describes its only new WQE.
+        // Kept tiny: were it not inlined on unwinding paths too, the whole sender would live in memory.
+        // SAFETY: the queue pair is this owner's, and `pending` describes its new WQEs.
         unsafe {
-            let written = posted == 1 && self.self_contained != 0 && {
-                let wqe = self.cursor.ring.slot(self.first);
-                self.doorbell.blueflame(wqe, self.self_contained, self.pair.number, self.first)
-            };
-            if posted != 0 && !written {
-                self.doorbell.ring(self.pair.doorbell);
+            match self.pending {
+                Pending::DOORBELL => self.doorbell.ring(self.pair.doorbell),
+                Pending::NOTHING => {}
+                Pending(size) => self.doorbell.blueflame(self.pair, size),
             }
         }
     }
