@@ -4,7 +4,6 @@ mod pooled;
 mod view;
 
 use core::mem::ManuallyDrop;
-use core::sync::atomic::Ordering::Relaxed;
 use core::{fmt, slice};
 
 pub(crate) use view::View;
@@ -23,8 +22,33 @@ use crate::{Error, Rejected};
 pub struct Buffer<'c> {
     region: ManuallyDrop<Lease<'c>>,
     iova: u64,
-    len: u32,
-    capacity: u32,
+    sizes: Sizes,
+}
+
+/// A length and a capacity in one word, so that a buffer moves in three stores.
+#[derive(Clone, Copy)]
+struct Sizes(u64);
+
+impl Sizes {
+    #[inline(always)]
+    const fn new(len: u32, capacity: u32) -> Self {
+        Self((len as u64) << u32::BITS | capacity as u64)
+    }
+
+    #[inline(always)]
+    const fn len(self) -> u32 {
+        (self.0 >> u32::BITS) as u32
+    }
+
+    #[inline(always)]
+    const fn capacity(self) -> u32 {
+        self.0 as u32
+    }
+
+    #[inline(always)]
+    const fn with_len(self, len: u32) -> Self {
+        Self::new(len, self.capacity())
+    }
 }
 
 impl<'c> Buffer<'c> {
@@ -40,7 +64,7 @@ impl<'c> Buffer<'c> {
         }
         Error::check_limit("the size of a buffer", len as u64, Self::MAX_CAPACITY as u64)?;
         let region = ManuallyDrop::new(region.clone());
-        Ok(Self { region, iova, len: len as u32, capacity: len as u32 })
+        Ok(Self { region, iova, sizes: Sizes::new(len as u32, len as u32) })
     }
 
     #[inline(always)]
@@ -48,22 +72,28 @@ impl<'c> Buffer<'c> {
         &self.region.slot.view
     }
 
+    #[inline(always)]
+    fn grant(&self) -> view::Grant {
+        // SAFETY: this buffer is out.
+        unsafe { self.view().grant() }
+    }
+
     /// How many bytes count.
     #[inline(always)]
     pub fn len(&self) -> usize {
-        self.len as usize
+        self.sizes.len() as usize
     }
 
     /// Whether no bytes count.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.len == 0
+        self.sizes.len() == 0
     }
 
     /// How many bytes it has; never zero.
     #[inline(always)]
     pub fn capacity(&self) -> usize {
-        self.capacity as usize
+        self.sizes.capacity() as usize
     }
 
     /// Sets how many bytes count, and touches none.
@@ -73,16 +103,16 @@ impl<'c> Buffer<'c> {
     /// [`Error::OutOfBounds`] above the capacity.
     #[inline]
     pub fn set_len(&mut self, len: usize) -> Result<(), Error> {
-        check_range(0, len as u64, self.capacity.into())?;
-        self.len = len as u32;
+        check_range(0, len as u64, self.sizes.capacity().into())?;
+        self.sizes = self.sizes.with_len(len as u32);
         Ok(())
     }
 
     /// Makes as many of `len` bytes count as it has, and returns how many that is.
     #[inline(always)]
     pub fn fit(&mut self, len: u32) -> u32 {
-        self.len = len.min(self.capacity);
-        self.len
+        self.sizes = self.sizes.with_len(len.min(self.sizes.capacity()));
+        self.sizes.len()
     }
 
     /// The address that the card knows its first byte by.
@@ -94,20 +124,20 @@ impl<'c> Buffer<'c> {
     /// Its region's local key.
     #[inline(always)]
     pub fn lkey(&self) -> u32 {
-        self.view().lkey.load(Relaxed)
+        self.grant().lkey
     }
 
     /// Whether the queues of the context with this [id](crate::Context::id) may read it. On another
     /// card the same key and address could name someone else's memory.
     #[inline(always)]
     pub fn is_source_for(&self, context: usize) -> bool {
-        self.view().source_for.load(Relaxed) == context
+        self.grant().source_for == context
     }
 
     /// Whether the queues of the context with this [id](crate::Context::id) may write it.
     #[inline(always)]
     pub fn is_sink_for(&self, context: usize) -> bool {
-        self.view().sink_for.load(Relaxed) == context
+        self.grant().sink_for == context
     }
 
     /// The bytes that count.
@@ -144,7 +174,7 @@ impl<'c> Buffer<'c> {
     /// [`Error::OutOfBounds`] or [`Error::NotMapped`].
     #[inline]
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
-        check_range(offset as u64, into.len() as u64, self.len.into())?;
+        check_range(offset as u64, into.len() as u64, self.sizes.len().into())?;
         // SAFETY: the range lies in this piece, which is borrowed.
         unsafe { self.view().copy_out(self.iova + offset as u64, into) }
     }
@@ -156,7 +186,7 @@ impl<'c> Buffer<'c> {
     /// As for [`read`](Self::read), or [`Error::ReadOnly`].
     #[inline]
     pub fn write(&mut self, offset: usize, from: &[u8]) -> Result<(), Error> {
-        check_range(offset as u64, from.len() as u64, self.len.into())?;
+        check_range(offset as u64, from.len() as u64, self.sizes.len().into())?;
         // SAFETY: the range lies in this piece, which is borrowed exclusively.
         unsafe { self.view().copy_in(self.iova + offset as u64, from) }
     }
@@ -168,10 +198,10 @@ impl<'c> Buffer<'c> {
     /// As for [`write`](Self::write); nothing has changed.
     #[inline]
     pub fn set(&mut self, message: &[u8]) -> Result<(), Error> {
-        check_range(0, message.len() as u64, self.capacity.into())?;
+        check_range(0, message.len() as u64, self.sizes.capacity().into())?;
         // SAFETY: the range lies in this piece, which is borrowed exclusively.
         unsafe { self.view().copy_in(self.iova, message) }?;
-        self.len = message.len() as u32;
+        self.sizes = self.sizes.with_len(message.len() as u32);
         Ok(())
     }
 
@@ -189,8 +219,9 @@ impl<'c> Buffer<'c> {
         // SAFETY: this buffer gives those bytes up below.
         let mut rest =
             unsafe { Self::new(&self.region, self.iova + at as u64, self.capacity() - at) }?;
-        self.capacity = at as u32;
-        rest.len = self.len - self.fit(self.len);
+        let (len, at) = (self.sizes.len(), at as u32);
+        self.sizes = Sizes::new(len.min(at), at);
+        rest.fit(len.saturating_sub(at));
         Ok(rest)
     }
 
@@ -200,9 +231,9 @@ impl<'c> Buffer<'c> {
     ///
     /// [`Error::Invalid`] if `next` is not that piece or belongs to a pool, or [`Error::OverLimit`].
     pub fn join(&mut self, next: Self) -> Result<(), Rejected<Self>> {
-        let capacity = u64::from(self.capacity) + u64::from(next.capacity);
+        let capacity = u64::from(self.sizes.capacity()) + u64::from(next.sizes.capacity());
         let follows = core::ptr::eq(self.region.slot, next.region.slot)
-            && next.iova.checked_sub(self.iova) == Some(self.capacity.into());
+            && next.iova.checked_sub(self.iova) == Some(self.sizes.capacity().into());
         let joinable = if follows {
             Error::check_limit("the size of a buffer", capacity, Self::MAX_CAPACITY as u64)
         } else {
@@ -211,10 +242,12 @@ impl<'c> Buffer<'c> {
         if let Err(error) = self.check_unpooled().and(joinable) {
             return Err(Rejected { error, value: next });
         }
-        if !next.is_empty() {
-            self.len = self.capacity + next.len;
-        }
-        self.capacity = capacity as u32;
+        let len = if next.is_empty() {
+            self.sizes.len()
+        } else {
+            self.sizes.capacity() + next.sizes.len()
+        };
+        self.sizes = Sizes::new(len, capacity as u32);
         Ok(())
     }
 }
@@ -229,7 +262,13 @@ impl Drop for Buffer<'_> {
 
 impl fmt::Debug for Buffer<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Buffer({} of {} bytes at {:#x})", self.len, self.capacity, self.iova)
+        write!(
+            f,
+            "Buffer({} of {} bytes at {:#x})",
+            self.sizes.len(),
+            self.sizes.capacity(),
+            self.iova
+        )
     }
 }
 

@@ -2,7 +2,7 @@
 
 use core::mem::ManuallyDrop;
 
-use super::{Buffer, check_range};
+use super::{Buffer, Sizes, check_range};
 use crate::Error;
 use crate::table::Lease;
 
@@ -14,7 +14,7 @@ impl<'c> Buffer<'c> {
     #[inline(always)]
     pub(crate) unsafe fn from_pool(pool: &Lease<'c>, end: u64, size: u32) -> Self {
         let region = ManuallyDrop::new(Lease { slot: pool.slot });
-        Self { region, iova: end - u64::from(size), len: size, capacity: size }
+        Self { region, iova: end - u64::from(size), sizes: Sizes::new(size, size) }
     }
 
     /// Undoes [`from_pool`](Self::from_pool), unless the buffer is not of `pool`.
@@ -29,7 +29,7 @@ impl<'c> Buffer<'c> {
 
     #[inline(always)]
     pub(super) fn end(&self) -> u64 {
-        self.iova + u64::from(self.capacity)
+        self.iova + u64::from(self.sizes.capacity())
     }
 
     pub(super) fn check_unpooled(&self) -> Result<(), Error> {
@@ -42,7 +42,7 @@ impl<'c> Buffer<'c> {
     /// How many bytes [`prepend`](Self::prepend) can add. Only the buffers of a pool have any.
     #[inline]
     pub fn headroom(&self) -> usize {
-        self.view().depot().map_or(0, |pool| (pool.cell - self.capacity) as usize)
+        self.view().depot().map_or(0, |pool| (pool.cell - self.sizes.capacity()) as usize)
     }
 
     /// Makes `len` bytes of the headroom the first that count, to hold a header.
@@ -54,8 +54,7 @@ impl<'c> Buffer<'c> {
     pub fn prepend(&mut self, len: usize) -> Result<(), Error> {
         check_range(0, len as u64, self.headroom() as u64)?;
         self.iova -= len as u64;
-        self.len += len as u32;
-        self.capacity += len as u32;
+        self.sizes = Sizes::new(self.sizes.len() + len as u32, self.sizes.capacity() + len as u32);
         Ok(())
     }
 
@@ -66,10 +65,9 @@ impl<'c> Buffer<'c> {
     /// [`Error::OutOfBounds`] if fewer count, or if no capacity would be left.
     #[inline]
     pub fn strip(&mut self, len: usize) -> Result<(), Error> {
-        check_range(0, len as u64, self.len.min(self.capacity - 1).into())?;
+        check_range(0, len as u64, self.sizes.len().min(self.sizes.capacity() - 1).into())?;
         self.iova += len as u64;
-        self.len -= len as u32;
-        self.capacity -= len as u32;
+        self.sizes = Sizes::new(self.sizes.len() - len as u32, self.sizes.capacity() - len as u32);
         Ok(())
     }
 }

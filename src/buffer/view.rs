@@ -9,14 +9,12 @@ use crate::pool::Depot;
 use crate::{Access, Error};
 
 /// It lives in the region's slot, and grants more or less only while no buffer is out. The fields
-/// are atomics only so that it can change through a shared reference; each is read by a plain load.
+/// are atomics only so that it can change through a shared reference.
 #[derive(Default)]
 pub(crate) struct View {
-    /// The id of the context whose queues may read the region.
-    pub(super) source_for: AtomicUsize,
-    /// The same if they may also write it, else zero. One comparison so checks owner and rights.
-    pub(super) sink_for: AtomicUsize,
-    pub(super) lkey: AtomicU32,
+    source_for: AtomicUsize,
+    sink_for: AtomicUsize,
+    lkey: AtomicU32,
     mapped: AtomicBool,
     writable: AtomicBool,
     copy_only: AtomicBool,
@@ -24,6 +22,16 @@ pub(crate) struct View {
     origin: AtomicPtr<u8>,
     /// Null unless the region is a pool.
     depot: AtomicPtr<Depot>,
+}
+
+/// What posting a buffer needs to know.
+#[derive(Clone, Copy)]
+pub(super) struct Grant {
+    /// The id of the context whose queues may read the region.
+    pub(super) source_for: usize,
+    /// The same if they may also write it, else zero. One comparison so checks owner and rights.
+    pub(super) sink_for: usize,
+    pub(super) lkey: u32,
 }
 
 impl View {
@@ -58,6 +66,23 @@ impl View {
         let start = span.map_or(ptr::null_mut(), Span::start);
         self.origin.store(start.wrapping_sub(iova as usize), Relaxed);
         self.depot.store(ptr::null_mut(), Relaxed);
+    }
+
+    /// Plain reads, which unlike atomic ones the compiler drops when they are not used.
+    ///
+    /// # Safety
+    ///
+    /// A buffer is out, so nothing calls [`publish`](Self::publish).
+    #[inline(always)]
+    pub(super) unsafe fn grant(&self) -> Grant {
+        // SAFETY: the caller's contract rules out a concurrent write.
+        unsafe {
+            Grant {
+                source_for: *self.source_for.as_ptr(),
+                sink_for: *self.sink_for.as_ptr(),
+                lkey: *self.lkey.as_ptr(),
+            }
+        }
     }
 
     pub(crate) fn set_depot(&self, depot: NonNull<Depot>) {

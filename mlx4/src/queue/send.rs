@@ -114,7 +114,8 @@ impl<'c, S: Syscalls, T> Sender<'_, 'c, S, T> {
             let buffer = self.pair.send.keep(data.into_buffers(), size);
             self.cursor.push(&mut self.pair.send, Entry { buffer, id: work.id });
             ring::publish(wqe, &control_segment(owner_opcode, size, work, &operation));
-            let alone = core::mem::replace(&mut self.pending, Pending::DOORBELL) == Pending::NOTHING;
+            let alone =
+                core::mem::replace(&mut self.pending, Pending::DOORBELL) == Pending::NOTHING;
             if self_contained && alone && self.doorbell.blueflame_takes(size) {
                 self.pending = Pending(size);
             }
