@@ -2,7 +2,7 @@
 //!
 //! Every mapping gets addresses of its own, even over pages that are mapped already, so each has
 //! exactly its own rights and can go at any time. The kernel's record of them is the only one: we
-//! move a cursor round the address space, and skip ahead when the kernel says that a range is taken.
+//! propose a range, and skip ahead when the kernel says that a range is taken.
 
 use core::ops::Range;
 use core::sync::atomic::{AtomicU64, Ordering};
@@ -19,8 +19,11 @@ use crate::native::DmaRange;
 /// A mapping keeps its alignment up to this, which lets the card use its largest pages.
 pub(super) const MAX_ALIGNMENT: u64 = 1 << 32;
 
-/// Enough for several laps, since the skips double.
-const MAX_ATTEMPTS: usize = 1024;
+/// Mappings from this size on are large: pinning one takes far longer than searching for its place.
+const LARGE: u64 = 16 << 20;
+
+/// A search skips at most this part of its zone at a time.
+const STEPS_PER_ZONE: u64 = 1024;
 
 const NO_ADDRESSES: Fault = Fault::advising(Errno::ENOMEM, "the IOMMU has no free range that long");
 const PIN_LIMIT: Fault =
@@ -94,14 +97,17 @@ fn widest_range(info: &IommuInfo) -> Option<Range<u64>> {
 }
 
 /// Proposes bus addresses.
+///
+/// Small mappings go round the first eighth of the window, so the next place is nearly always free.
+/// Large ones are packed into the rest, which keeps room for the largest.
 struct Addresses {
     window: Range<u64>,
-    cursor: AtomicU64,
+    next_small: AtomicU64,
 }
 
 impl Addresses {
     fn new(window: Range<u64>) -> Self {
-        Self { cursor: AtomicU64::new(window.start), window }
+        Self { next_small: AtomicU64::new(window.start), window }
     }
 
     /// Offers `take` places for the `len` bytes at `address`, until it says that one was free.
@@ -111,31 +117,48 @@ impl Addresses {
         len: u64,
         mut take: impl FnMut(u64) -> Result<bool, Fault>,
     ) -> Result<u64, Fault> {
-        let span = len.checked_next_power_of_two().unwrap_or(MAX_ALIGNMENT);
-        let own_alignment = address & address.wrapping_neg();
-        let modulus = span.max(own_alignment).min(MAX_ALIGNMENT);
-        let place = |from: u64| {
-            let iova = from.checked_add(address.wrapping_sub(from) & (modulus - 1))?;
-            Some(iova..iova.checked_add(len).filter(|&end| end <= self.window.end)?)
-        };
-
-        let mut from = self.cursor.load(Ordering::Relaxed);
-        let mut skip = len;
-        for _ in 0..MAX_ATTEMPTS {
-            let Some(range) = place(from) else {
-                (from, skip) = (self.window.start, len);
-                continue;
-            };
-            if take(range.start)? {
-                self.cursor.store(range.end, Ordering::Relaxed);
-                return Ok(range.start);
+        let Range { start, end } = self.window;
+        let border = start + end.saturating_sub(start) / 8;
+        if len < LARGE {
+            for zone in [self.next_small.load(Ordering::Relaxed)..border, start..border] {
+                if let Some(iova) = search(zone, address, len, &mut take)? {
+                    self.next_small.store(iova + len, Ordering::Relaxed);
+                    return Ok(iova);
+                }
             }
-            from = range.start.saturating_add(skip);
-            // Capped, so that the last stretch of the window is not always jumped over.
-            skip = skip.saturating_mul(2).min(len.max((self.window.end - self.window.start) / 256));
         }
-        Err(NO_ADDRESSES)
+        match search(border..end, address, len, &mut take)? {
+            Some(iova) => Ok(iova),
+            None => search(start..end, address, len, &mut take)?.ok_or(NO_ADDRESSES),
+        }
     }
+}
+
+/// The first place in `zone` that `take` accepts, of those that share the alignment of `address`.
+fn search(
+    zone: Range<u64>,
+    address: u64,
+    len: u64,
+    take: &mut impl FnMut(u64) -> Result<bool, Fault>,
+) -> Result<Option<u64>, Fault> {
+    let span = len.checked_next_power_of_two().unwrap_or(MAX_ALIGNMENT);
+    let own_alignment = address & address.wrapping_neg();
+    let modulus = span.max(own_alignment).min(MAX_ALIGNMENT);
+    let place = |from: u64| {
+        let iova = from.checked_add(address.wrapping_sub(from) & (modulus - 1))?;
+        (iova.checked_add(len)? <= zone.end).then_some(iova)
+    };
+
+    let longest_skip = modulus.max(zone.end.saturating_sub(zone.start) / STEPS_PER_ZONE);
+    let (mut from, mut skip) = (zone.start, modulus);
+    while let Some(iova) = place(from) {
+        if take(iova)? {
+            return Ok(Some(iova));
+        }
+        from = iova.saturating_add(skip);
+        skip = skip.saturating_mul(2).min(longest_skip);
+    }
+    Ok(None)
 }
 
 #[cfg(test)]
@@ -155,11 +178,11 @@ mod tests {
     }
 
     #[test]
-    fn laps_of_the_window_pass_over_what_is_still_mapped() {
+    fn churn_passes_over_what_is_still_mapped_and_leaves_room_for_a_huge_region() {
         let window = 0xfef0_0000..1 << 39;
         let addresses = Addresses::new(window.clone());
         let mut live = Vec::new();
-        for round in 0..20_000_u64 {
+        for round in 0..10_000_u64 {
             let len = PAGE << (round % 21);
             let address = 0x7f00_0000_0000 + round * 37 * PAGE;
             let iova = claim(&addresses, &live, address, len).unwrap();
@@ -169,6 +192,7 @@ mod tests {
                 live.push(iova..iova + len);
             }
         }
+        assert!(claim(&addresses, &live, 0x7000_0000_0000, 200 << 30).is_some());
     }
 
     #[test]
