@@ -60,6 +60,14 @@ pub enum Error {
     #[allow(missing_docs)]
     TableFull { capacity: usize },
 
+    /// A cache has reached one of its limits, and can evict nothing.
+    #[error(
+        "all {entries} entries of the cache, which pin {pinned_bytes} bytes, are in use; release \
+         some, or give it more slots or a higher limit"
+    )]
+    #[allow(missing_docs)]
+    CacheBusy { entries: usize, pinned_bytes: u64 },
+
     /// The handle's object was destroyed, or belongs to another owner.
     #[error("the handle's object was destroyed, or belongs to another owner")]
     StaleHandle,

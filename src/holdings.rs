@@ -2,10 +2,10 @@
 
 use core::mem;
 
-use crate::abi::{DeallocPd, DeregMr};
+use crate::abi::{DeallocMw, DeallocPd, DeregMr};
 use crate::memory::Backing;
 use crate::sys::{ForkMark, Pages, Syscalls};
-use crate::table::{Hold, Owner, Slot};
+use crate::table::{Hold, Lease, Owner, Slot};
 use crate::{Context, Error, Provider};
 
 /// An object in the kernel, by its handle.
@@ -13,6 +13,7 @@ use crate::{Context, Error, Provider};
 pub(crate) enum Object {
     Pd(u32),
     Region(u32),
+    Window(u32),
 }
 
 /// A kernel object, and the things that must outlive it.
@@ -42,6 +43,7 @@ impl<P: Provider> Context<'_, P> {
             match claim.object {
                 Some(Object::Pd(pd_handle)) => self.destroy(&DeallocPd { pd_handle })?,
                 Some(Object::Region(mr_handle)) => self.destroy(&DeregMr { mr_handle })?,
+                Some(Object::Window(mw_handle)) => self.destroy(&DeallocMw { mw_handle })?,
                 None => {}
             }
         }
@@ -63,6 +65,18 @@ impl<P: Provider> Context<'_, P> {
         self.settle(&mut holdings.second)
     }
 
+    /// Destroys the object of `lease` ahead of its drop, unless one of its `users` has a lease too.
+    pub(crate) fn destroy_now(
+        &self,
+        lease: &mut Lease<'_>,
+        users: &'static str,
+    ) -> Result<(), Error> {
+        if !lease.is_sole() {
+            return Err(Error::InUse(users));
+        }
+        lease.update(|holdings| self.settle_all(holdings))
+    }
+
     /// Destroys and frees what was in `slot`, or keeps it there if the device may still use it.
     fn dispose(&self, slot: &Slot, mut holdings: Holdings) -> Result<(), Error> {
         let settled = if holdings.exported { Ok(()) } else { self.settle_all(&mut holdings) };
@@ -72,7 +86,13 @@ impl<P: Provider> Context<'_, P> {
         }
         // SAFETY: the pages are this backend's, nothing registers them, and no buffer is left.
         holdings.pages().for_each(|pages| unsafe { self.backend().free(pages) });
+        let region = slot.view.bound_region().and_then(|index| self.table.slots().get(index));
+        slot.view.set_bound_region(None);
         self.table.vacate(slot);
+        // If this was a window, its region may have been dropped while the card would not let it go.
+        if let Some((region, holdings)) = region.and_then(|slot| Some((slot, slot.adopt()?))) {
+            let _kept_for_sweep = self.dispose(region, holdings);
+        }
         Ok(())
     }
 

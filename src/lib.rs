@@ -34,6 +34,7 @@ compile_error!("doorbells need 64-bit stores, and addresses are kept in 64 bits"
 
 pub mod abi;
 mod buffer;
+mod cache;
 pub mod command;
 mod context;
 mod errno;
@@ -49,17 +50,19 @@ mod provider;
 mod qp;
 pub mod sys;
 mod table;
+mod ticket;
 mod work;
 
 pub use abi::{Access, QpState};
 pub use buffer::Buffer;
+pub use cache::{Cache, CacheLimits, CacheSlot, CacheStats, Cached, OwnedCache};
 pub use context::Context;
 pub use errno::{Errno, Fault};
 pub use error::{Error, Rejected};
 pub use memory::Memory;
 pub use mr::{
-    Allocation, Change, DeadRegion, Extent, ImportedRegion, Region, RegisterError, RemoteRegion,
-    ReregError, Reregistered, Token,
+    Allocation, Change, DeadRegion, Extent, FastRegion, FastRegistration, Grant, ImportedRegion,
+    Region, RegisterError, RemoteRegion, ReregError, Reregistered, Token, Window, WindowType,
 };
 pub use pd::Pd;
 pub use pool::{Pool, PoolCache, PoolConfig};
@@ -70,6 +73,7 @@ pub use qp::{Attachment, ConnectOptions, Endpoint, QpControl};
 pub use sys::linux;
 pub use sys::{Blocks, Contiguity, PageKind};
 pub use table::{Hold, Slot};
+pub use ticket::Ticket;
 pub use work::{PostError, Work, WorkError, WorkStatus};
 
 /// Has the tests compile and run the code in the README and the manual.

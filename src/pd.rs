@@ -84,11 +84,7 @@ impl<'c, P: Provider> Pd<'c, P> {
     /// [`Error::InUse`] while it has regions or queue pairs, or a failed command. It then still
     /// works, and the call can be repeated.
     pub fn destroy(mut self) -> Result<(), Rejected<Self>> {
-        let destroyed = if self.lease.is_sole() {
-            self.lease.update(|holdings| self.context.settle_all(holdings))
-        } else {
-            Err(Error::InUse("regions or queue pairs"))
-        };
+        let destroyed = self.context.destroy_now(&mut self.lease, "regions or queue pairs");
         destroyed.map_err(|error| Rejected { error, value: self })
     }
 }

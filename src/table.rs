@@ -197,6 +197,11 @@ impl Lease<'_> {
         self.slot.leases.fetch_sub(leases, Ordering::Release);
     }
 
+    /// Its place among the context's slots.
+    pub(crate) fn index(&self) -> usize {
+        self.slot.id.0
+    }
+
     pub(crate) fn hold(&self) -> Hold {
         Hold(mem::ManuallyDrop::new(self.clone()).slot.id)
     }

@@ -73,6 +73,14 @@ pub enum PostError {
     ForeignBuffer,
     #[error("the buffer was not taken from this pool")]
     ForeignPool,
+    #[error("the window or the fast region belongs to another context")]
+    ForeignKey,
+    #[error("a bind needs some bytes and only remote rights; only type 2 can be zero-based")]
+    BadGrant,
+    #[error("no window can be bound to the buffer: its region lacks MW_BIND")]
+    NotBindable,
+    #[error("a fast region is staged, registered, invalidated and released, in that order")]
+    OutOfTurn,
     #[error("the card may not write the buffer: its region lacks LOCAL_WRITE")]
     NotWritable,
 }

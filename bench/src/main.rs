@@ -1,5 +1,6 @@
 //! Times our data path beside packaged peers, in one run. `cargo xtask bench` builds and runs this.
 
+mod cache;
 mod measure;
 mod report;
 mod tap;
@@ -37,6 +38,7 @@ trait Case {
 fn main() -> Result<()> {
     let options = Options::parse();
     let all = verbs::CASES.iter().map(|case| case as &dyn Case);
+    let all = all.chain(cache::CASES.iter().map(|case| case as &dyn Case));
     let names: Vec<_> = all.clone().map(Case::name).collect();
     let cases: Vec<_> = all.filter(|case| case.name().contains(&options.filter)).collect();
     ensure!(

@@ -7,7 +7,7 @@ use crate::measure::Cost;
 pub(crate) const HEADING: &str = "\
 ns for each operation, median ± half the interquartile range; doorbells are plain memory
 
-case               safe API     raw layer          peer   ratio  target";
+case                   safe API     raw layer          peer   ratio  target";
 
 /// The outcome of one case.
 pub(crate) struct Row {
@@ -31,7 +31,7 @@ impl Row {
         let Self { case, peer_name, target, .. } = self;
         let [ours, raw, peer] = [self.ours, self.raw, self.peer]
             .map(|Cost { median, spread }| format!("{median:7.2} ±{spread:5.2}"));
-        format!("{case:<13}{ours}{raw}{peer}{:8.2}{target:8.1}  {peer_name}", self.ratio())
+        format!("{case:<17}{ours}{raw}{peer}{:8.2}{target:8.1}  {peer_name}", self.ratio())
     }
 
     pub(crate) fn json(&self) -> String {

@@ -11,6 +11,7 @@ use anyhow::Result;
 use mlx4::command::{Request, decode};
 use mlx4::native::File;
 use mlx4::sys::{Blocks, Driver, Mmio, PageRequest, Pages, RegisterPage, Syscalls};
+use mlx4::uverbs::abi::RegMrReply;
 use mlx4::{Errno, Error, Fault, Gid, abi, linux};
 use mlx4_sim::SimPlatform;
 use xshell::{Shell, TempDir};
@@ -29,11 +30,17 @@ pub(crate) struct Notes {
 pub(crate) struct Tap<'a> {
     file: File<'a, SimPlatform>,
     notes: &'a Mutex<Notes>,
+    stubs_regions: bool,
 }
 
 impl<'a> Tap<'a> {
     pub(crate) fn new(file: File<'a, SimPlatform>, notes: &'a Mutex<Notes>) -> Self {
-        Self { file, notes }
+        Self { file, notes, stubs_regions: false }
+    }
+
+    /// Has it answer `reg_mr` and `dereg_mr` itself, at once, with a key that names nothing.
+    pub(crate) fn stubbing(self) -> Self {
+        Self { stubs_regions: true, ..self }
     }
 
     fn notes(&self) -> MutexGuard<'_, Notes> {
@@ -48,7 +55,15 @@ unsafe impl Syscalls for Tap<'_> {
 
     unsafe fn write(&self, frame: &[u8]) -> Result<(), Fault> {
         // SAFETY: the caller's contract.
-        let call = unsafe { self.file.write(frame).and(Ok(decode::write(frame)))?? };
+        let call = unsafe { decode::write(frame) }?;
+        match call.request {
+            Request::RegMr(_) if self.stubs_regions => {
+                call.reply(&RegMrReply { mr_handle: u32::MAX, lkey: 1, rkey: 1 });
+            }
+            Request::DeregMr(_) if self.stubs_regions => {}
+            // SAFETY: the caller's contract.
+            _ => unsafe { self.file.write(frame) }?,
+        }
         match call.request {
             Request::CreateCq(request) => {
                 self.notes().cq = (call.private_request()?, request.cqe + 1);

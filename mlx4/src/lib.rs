@@ -36,4 +36,5 @@ macro_rules! on_mlx4 {
     )*};
 }
 
+on_mlx4!(Cache, OwnedCache, Window, FastRegion);
 on_mlx4!(Pd, Region, ImportedRegion, DeadRegion, Change, Reregistered, ReregError);

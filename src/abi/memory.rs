@@ -48,7 +48,29 @@ crate::wire_structs! {
     struct DeregMr("ib_uverbs_dereg_mr", 4) {
         mr_handle: u32,
     }
+
+    /// Creates a memory window.
+    struct AllocMw("ib_uverbs_alloc_mw", 8) {
+        pd_handle: u32,
+        mw_type: u8,
+        reserved: [u8; 3],
+    }
+
+    struct AllocMwReply("ib_uverbs_alloc_mw_resp", 8) {
+        mw_handle: u32,
+        rkey: u32,
+    }
+
+    /// Destroys a memory window.
+    struct DeallocMw("ib_uverbs_dealloc_mw", 4) {
+        mw_handle: u32,
+    }
 }
+
+/// A window that any queue pair of its protection domain can use.
+pub const MW_TYPE_1: u8 = 1;
+/// A window that belongs to the queue pair that bound it.
+pub const MW_TYPE_2: u8 = 2;
 
 bitflags::bitflags! {
     /// What a [`ReregMr`] changes.

@@ -68,6 +68,11 @@ impl<'c> Buffer<'c> {
     }
 
     #[inline(always)]
+    pub(crate) fn region(&self) -> &Lease<'c> {
+        &self.region
+    }
+
+    #[inline(always)]
     fn view(&self) -> &View {
         &self.region.slot.view
     }

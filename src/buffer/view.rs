@@ -22,6 +22,11 @@ pub(crate) struct View {
     origin: AtomicPtr<u8>,
     /// Null unless the region is a pool.
     depot: AtomicPtr<Depot>,
+    bindable: AtomicBool,
+    /// Of a fast region: whether the card has confirmed that it let go of the memory.
+    invalidated: AtomicBool,
+    /// Of a window: one more than the slot of the region that it was last bound to, or zero.
+    bound_region: AtomicUsize,
 }
 
 /// What posting a buffer needs to know.
@@ -45,6 +50,9 @@ impl View {
             copy_only: AtomicBool::new(false),
             origin: AtomicPtr::new(ptr::null_mut()),
             depot: AtomicPtr::new(ptr::null_mut()),
+            bindable: AtomicBool::new(false),
+            invalidated: AtomicBool::new(false),
+            bound_region: AtomicUsize::new(0),
         }
     }
 
@@ -66,6 +74,29 @@ impl View {
         let start = span.map_or(ptr::null_mut(), Span::start);
         self.origin.store(start.wrapping_sub(iova as usize), Relaxed);
         self.depot.store(ptr::null_mut(), Relaxed);
+        self.bindable.store(access.contains(Access::MW_BIND), Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn is_bindable(&self) -> bool {
+        self.bindable.load(Relaxed)
+    }
+
+    pub(crate) fn is_invalidated(&self) -> bool {
+        self.invalidated.load(Relaxed)
+    }
+
+    pub(crate) fn set_invalidated(&self, invalidated: bool) {
+        self.invalidated.store(invalidated, Relaxed);
+    }
+
+    pub(crate) fn bound_region(&self) -> Option<usize> {
+        self.bound_region.load(Relaxed).checked_sub(1)
+    }
+
+    #[inline]
+    pub(crate) fn set_bound_region(&self, slot: Option<usize>) {
+        self.bound_region.store(slot.map_or(0, |slot| slot + 1), Relaxed);
     }
 
     /// Plain reads, which unlike atomic ones the compiler drops when they are not used.

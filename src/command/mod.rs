@@ -172,6 +172,8 @@ commands! {
     RegMr = 9, "reg_mr" => abi::RegMrReply, Private;
     ReregMr = 11, "rereg_mr" => abi::ReregMrReply, Private;
     DeregMr = 13, "dereg_mr" => ();
+    AllocMw = 14, "alloc_mw" => abi::AllocMwReply;
+    DeallocMw = 16, "dealloc_mw" => ();
     CreateCq = 18, "create_cq" => abi::CreateCqReply, Private;
     DestroyCq = 20, "destroy_cq" => abi::DestroyCqReply;
     CreateQp = 24, "create_qp" => abi::CreateQpReply, Private;

@@ -10,10 +10,10 @@ use crate::{Access, Buffer, Context, Error, Memory, Provider};
 
 /// What the kernel and the card know of a region.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Keys {
-    pub(super) handle: u32,
-    pub(super) lkey: u32,
-    pub(super) rkey: u32,
+pub(crate) struct Keys {
+    pub(crate) handle: u32,
+    pub(crate) lkey: u32,
+    pub(crate) rkey: u32,
     pub(super) iova: u64,
     pub(super) len: u64,
     pub(super) access: Access,

@@ -3,6 +3,7 @@
 mod contiguous;
 mod export;
 mod extent;
+mod fast;
 mod import;
 mod rebase;
 mod register;
@@ -10,6 +11,7 @@ mod remote;
 mod replace;
 mod rereg;
 mod token;
+mod window;
 
 use core::fmt;
 use core::ops::{Deref, Range};
@@ -17,17 +19,20 @@ use core::ops::{Deref, Range};
 pub use contiguous::Allocation;
 pub(crate) use export::Identity;
 pub use extent::Extent;
+pub use fast::{FastRegion, FastRegistration};
 pub use import::ImportedRegion;
 pub use register::RegisterError;
+pub(crate) use register::{Plan, check_request};
 pub use remote::RemoteRegion;
 pub use rereg::{Change, DeadRegion, ReregError, Reregistered};
 pub use token::Token;
+pub use window::{Grant, Window, WindowType};
 
 use crate::abi::RegMr;
 use crate::command::PrivateReply;
 use crate::memory::Span;
 use crate::sys::Blocks;
-use crate::{Buffer, Error, Memory, Pd, Provider, Rejected};
+use crate::{Access, Buffer, Errno, Error, Memory, Pd, Provider, Rejected};
 
 /// Registered memory. Its keys, address and rights are those of its [`Extent`].
 ///
@@ -97,12 +102,21 @@ impl<'c, P: Provider> Region<'c, P> {
     ///
     /// # Errors
     ///
-    /// [`Error::InUse`] while a buffer is out or the region is exported, or a failed command. The
+    /// [`Error::InUse`] while a buffer is out, a window is bound or the region is exported, or a failed command. The
     /// region then still works, and the call can be repeated.
     pub fn deregister(mut self) -> Result<Memory<'c>, Rejected<Self>> {
         let context = self.pd.context;
         let released = self.check_idle().and_then(|()| self.extent.deregister(context));
+        let released = released.map_err(|error| self.explain_refusal(error));
         released.map(|(memory, _)| memory).map_err(|error| Rejected { error, value: self })
+    }
+
+    /// Only the card knows whether a window is bound, and all that it says is "busy".
+    fn explain_refusal(&self, error: Error) -> Error {
+        if self.access().contains(Access::MW_BIND) && error.errno() == Some(Errno::EBUSY) {
+            return Error::InUse("memory windows; unbind or destroy them first");
+        }
+        error
     }
 
     /// Gives up the right to change the region. It ends with the extent's last lease.

@@ -17,21 +17,21 @@ pub type RegisterError<'c> = Rejected<Option<Memory<'c>>>;
 
 /// What a region is to be.
 #[derive(Clone, Copy)]
-pub(super) struct Plan {
-    pub(super) pd_handle: u32,
-    pub(super) span: Span,
-    pub(super) iova: u64,
-    pub(super) access: Access,
+pub(crate) struct Plan {
+    pub(crate) pd_handle: u32,
+    pub(crate) span: Span,
+    pub(crate) iova: u64,
+    pub(crate) access: Access,
 }
 
 /// What the driver made of a [`Plan`].
-pub(super) struct Registered<P: Provider> {
-    pub(super) keys: Keys,
+pub(crate) struct Registered<P: Provider> {
+    pub(crate) keys: Keys,
     pub(super) response: PrivateReply<P, RegMr>,
 }
 
 /// Refuses what the kernel would refuse, and what it would let pass but should not.
-pub(super) fn check_request<P: Provider>(
+pub(crate) fn check_request<P: Provider>(
     context: &Context<'_, P>,
     iova: u64,
     len: u64,
@@ -74,7 +74,7 @@ impl Plan {
 }
 
 impl<P: Provider> Context<'_, P> {
-    pub(super) fn mark_for_fork(&self, span: Span) -> Result<Option<ForkMark>, Error> {
+    pub(crate) fn mark_for_fork(&self, span: Span) -> Result<Option<ForkMark>, Error> {
         match span.addresses() {
             Some(addresses) if !span.allocated => self.backend().mark_for_fork(addresses),
             _ => Ok(None),
@@ -86,7 +86,7 @@ impl<P: Provider> Context<'_, P> {
     /// # Safety
     ///
     /// The plan's memory stays valid, and is treated as its rights demand, until `claim` is settled.
-    pub(super) unsafe fn reg_mr(
+    pub(crate) unsafe fn reg_mr(
         &self,
         plan: &Plan,
         claim: &mut Claim,

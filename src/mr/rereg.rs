@@ -216,6 +216,7 @@ impl<'c, P: Provider> Region<'c, P> {
                 Ok(Reregistered { region, released })
             }
             (Err(Failure { error, .. }), Some(loser)) => {
+                let error = self.explain_refusal(error);
                 Err(ReregError::Unchanged { error, region: self, offered: memory(loser) })
             }
             (Err(Failure { error, .. }), None) => {

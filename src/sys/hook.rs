@@ -1,9 +1,12 @@
 //! A backend that shows each call to a hook, which may fail it.
 
 use core::ops::Range;
+use core::ptr::NonNull;
 use core::time::Duration;
 
-use super::{Blocks, Driver, ForkMark, PageRequest, Pages, RegisterPage, Syscalls};
+use super::{
+    Blocks, Driver, FastPages, ForkMark, PageList, PageRequest, Pages, RegisterPage, Syscalls,
+};
 use crate::command::{Request, decode};
 use crate::{Errno, Error, Fault, Gid};
 
@@ -183,6 +186,23 @@ unsafe impl<S: Syscalls, H: Hook> Syscalls for Hooked<'_, S, H> {
         self.hook.released();
         // SAFETY: the caller's contract.
         unsafe { self.backend.unmark(mark) }
+    }
+
+    unsafe fn create_fast_region(
+        &self,
+        pd_handle: u32,
+        max_pages: u32,
+        list: NonNull<[u8]>,
+    ) -> Result<(u32, u32), Fault> {
+        // SAFETY: the caller's contract.
+        let create = || unsafe { self.backend.create_fast_region(pd_handle, max_pages, list) };
+        self.observe(Operation::Query("create_fast_region"), create)
+    }
+
+    unsafe fn list_pages(&self, handle: u32, pages: Option<FastPages>) -> Result<PageList, Fault> {
+        // SAFETY: the caller's contract.
+        let list = || unsafe { self.backend.list_pages(handle, pages) };
+        self.observe(Operation::Query("list_pages"), list)
     }
 
     unsafe fn close(&self, descriptor: u32) {

@@ -11,10 +11,11 @@ mod registers;
 
 use core::num::NonZeroU32;
 use core::ops::Range;
+use core::ptr::NonNull;
 use core::time::Duration;
 
 pub use hook::{Hook, Hooked, Operation};
-pub use pages::{Blocks, Contiguity, PageKind, PageRequest, Pages, Placement};
+pub use pages::{Blocks, Contiguity, FastPages, PageKind, PageList, PageRequest, Pages, Placement};
 pub use registers::{Mmio, RegisterPage, Registers};
 
 use crate::abi::DriverId;
@@ -165,6 +166,41 @@ pub unsafe trait Syscalls: Sync + Sized {
     /// The caller owns `descriptor` and does not use it again.
     unsafe fn close(&self, descriptor: u32) {
         let _ = descriptor;
+    }
+
+    /// Creates an empty region that work requests can point at up to `max_pages` pages. Returns its
+    /// handle, which `dereg_mr` takes, and its key.
+    ///
+    /// # Errors
+    ///
+    /// `EOPNOTSUPP` from a backend without fast registration.
+    ///
+    /// # Safety
+    ///
+    /// `list` is one page from [`allocate`](Self::allocate), and is the region's until it is destroyed.
+    unsafe fn create_fast_region(
+        &self,
+        pd_handle: u32,
+        max_pages: u32,
+        list: NonNull<[u8]>,
+    ) -> Result<(u32, u32), Fault> {
+        let _ = (pd_handle, max_pages, list);
+        Err(Fault::advising(Errno::EOPNOTSUPP, "only the native backend has fast registration"))
+    }
+
+    /// Pins and lists `pages` for a fast region, in place of any that it had. It sends no command.
+    ///
+    /// # Errors
+    ///
+    /// As for `reg_mr`; nothing has changed.
+    ///
+    /// # Safety
+    ///
+    /// The device is using neither the list nor the pages that were in it. The new ones stay valid
+    /// until the next call, or until the region is destroyed.
+    unsafe fn list_pages(&self, handle: u32, pages: Option<FastPages>) -> Result<PageList, Fault> {
+        let _ = (handle, pages);
+        Err(Errno::EOPNOTSUPP.into())
     }
 
     /// The most bytes that this process may pin, if there is such a limit.

@@ -102,3 +102,21 @@ pub struct Pages {
 unsafe impl Send for Pages {}
 // SAFETY: a shared reference gives nothing but addresses.
 unsafe impl Sync for Pages {}
+
+/// Memory for a fast region to list.
+#[derive(Clone, Copy, Debug)]
+pub struct FastPages {
+    /// The bytes, which the device will know by the CPU's address.
+    pub bytes: NonNull<[u8]>,
+    /// Whether the device may write them.
+    pub writable: bool,
+}
+
+/// The pages of a fast region, as a work request names them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PageList {
+    /// Where the device finds the list.
+    pub bus_address: u64,
+    /// log2 of the size of the pages in it.
+    pub page_shift: u32,
+}

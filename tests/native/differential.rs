@@ -17,7 +17,7 @@ use mlx4::hw::{U32, U64};
 use uverbs::abi::{CreateQp, DestroyCq, DestroyQp, ModifyQp, QpAttrMask as Mask, QpDest, QpState};
 use uverbs::sys::Syscalls;
 use uverbs::sys::linux::Linux;
-use uverbs::{Access, Allocation};
+use uverbs::{Access, Allocation, WindowType};
 
 use crate::rig::{
     Context, Posted, Raw, connection, context, context_on, open, rc_qp, record, small, transition,
@@ -37,6 +37,10 @@ fn exercise<S: Syscalls>(context: &Context<S>) {
     for access in (0..32).map(Access::from_bits_retain).filter(|access| access.is_valid()) {
         let bits = access.bits() as usize;
         register(bits % 2, 1 + bits * 1000, bits as u64 * 0x1234_5678_9abc, access);
+    }
+
+    for kind in [WindowType::One, WindowType::Two] {
+        pds[1].create_window(kind).unwrap();
     }
 
     let [send_ring, receive_ring, qp_memory] = std::array::from_fn(|_| raw.queue_memory());
@@ -193,6 +197,8 @@ impl Normaliser {
         );
         let context = &mut mailbox.context;
         context.path.counter_index = 0;
+        // Linux allows fast registration only on the kernel's own queue pairs.
+        context.set_fast_register(false);
         Self::relocate(&mut context.pages, &mut context.record_address);
         for (kind, number) in [
             ("pd", &mut context.pd),

@@ -1,11 +1,14 @@
 //! An open file of a card: the native backend's side of the seam.
 
+use core::ptr::NonNull;
 use core::sync::atomic::{AtomicU64, Ordering};
 use core::time::Duration;
 
 use uverbs::abi::DriverId;
 use uverbs::command::decode::{self, Call};
-use uverbs::sys::{Blocks, Driver, PageRequest, Pages, RegisterPage, Syscalls};
+use uverbs::sys::{
+    Blocks, Driver, FastPages, PageList, PageRequest, Pages, RegisterPage, Syscalls,
+};
 use uverbs::{Errno, Error, Fault, Gid};
 
 use super::bringup::failed_to;
@@ -102,6 +105,23 @@ unsafe impl<P: Platform> Syscalls for File<'_, P> {
             driver.table.insert(self.handle, handle, Object::Abandoned { address, len });
             Ok(())
         });
+    }
+
+    unsafe fn create_fast_region(
+        &self,
+        pd_handle: u32,
+        max_pages: u32,
+        list: NonNull<[u8]>,
+    ) -> Result<(u32, u32), Fault> {
+        let (file, list) = (self.handle, dma::addresses(list));
+        // SAFETY: the caller's contract.
+        self.card
+            .lock(|driver| unsafe { driver.create_fast_region(file, pd_handle, max_pages, list) })
+    }
+
+    unsafe fn list_pages(&self, handle: u32, pages: Option<FastPages>) -> Result<PageList, Fault> {
+        // SAFETY: the caller's contract.
+        self.card.lock(|driver| unsafe { driver.list_pages(self.handle, handle, pages) })
     }
 
     fn now(&self) -> Duration {

@@ -12,7 +12,7 @@ use uverbs::{Errno, Fault};
 use super::Profile;
 use super::list::{Field, Link, List, NONE};
 use super::mtt::{Extent, MttAllocator, Run};
-use super::verbs::{Cq, Qp, Region};
+use super::verbs::{Cq, FastRegion, Qp, Region};
 
 /// Among the file's objects, or else among the free slots of its kind.
 const MEMBERSHIP: Field = |slot| &mut slot.link;
@@ -56,6 +56,10 @@ pub(super) enum Object {
     Cq(Cq),
     Qp(Qp),
     Region(Region),
+    FastRegion(FastRegion),
+    Window {
+        pd: u32,
+    },
     /// Pages that are freed when the file closes. They take the slot of a region.
     Abandoned {
         address: usize,
@@ -69,6 +73,7 @@ impl Object {
         match self {
             Self::Qp(qp) => [qp.pd, qp.send_cq, qp.receive_cq],
             Self::Region(region) => [region.pd, NONE, NONE],
+            Self::FastRegion(FastRegion { pd, .. }) | Self::Window { pd } => [*pd, NONE, NONE],
             _ => [NONE; 3],
         }
     }
@@ -78,7 +83,8 @@ impl Object {
             Self::Pd => Some(Kind::Pd),
             Self::Cq(_) => Some(Kind::Cq),
             Self::Qp(_) => Some(Kind::Qp),
-            Self::Region(_) => Some(Kind::Region),
+            Self::Region(_) | Self::FastRegion(_) => Some(Kind::Region),
+            Self::Window { .. } => Some(Kind::Window),
             Self::Free | Self::File(_) | Self::Abandoned { .. } => None,
         }
     }
@@ -103,6 +109,8 @@ pub(super) enum Kind {
     Cq,
     Qp,
     Region,
+    /// It takes the slot of a region.
+    Window,
 }
 
 /// A number or an index of each kind that the card has.

@@ -54,13 +54,18 @@ impl Paging {
         first: u32,
     ) {
         let table = (plan.mtts.offset + mtt_offset(first)) as usize;
-        for entry in 0..self.entries() {
-            let byte = self.address + (entry << self.shift).saturating_sub(self.skipped());
-            let page = self.pin.bus_address(platform, byte) >> self.shift << self.shift;
-            // One aligned store, not eight of a byte each.
-            let word: u64 = zerocopy::transmute!(Mtt::new(page));
+        for (entry, word) in self.words(platform).enumerate() {
             icm.write(table + entry * size_of::<Mtt>(), word);
         }
+    }
+
+    /// The entries as words, so that each takes one aligned store and not eight of a byte.
+    pub(super) fn words(&self, platform: &impl Platform) -> impl Iterator<Item = u64> {
+        (0..self.entries()).map(|entry| {
+            let byte = self.address + (entry << self.shift).saturating_sub(self.skipped());
+            let page = self.pin.bus_address(platform, byte) >> self.shift << self.shift;
+            zerocopy::transmute!(Mtt::new(page))
+        })
     }
 
     pub(super) fn buffer_pages(&self, first: u32) -> BufferPages {
@@ -73,7 +78,7 @@ impl Paging {
     }
 }
 
-fn mtt_offset(entry: u32) -> u64 {
+pub(super) fn mtt_offset(entry: u32) -> u64 {
     u64::from(entry) * size_of::<Mtt>() as u64
 }
 

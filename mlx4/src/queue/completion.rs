@@ -50,6 +50,12 @@ pub enum Done {
     Swapped,
     /// A fetch-and-add fetched the old value.
     Added,
+    /// A window was bound; one of type 1 perhaps to nothing.
+    Bound,
+    /// A fast region was registered.
+    Registered,
+    /// The key of a type 2 window or of a fast region was invalidated.
+    Invalidated,
     /// A message of this many bytes arrived.
     #[allow(missing_docs)]
     Received { len: u32 },
@@ -115,6 +121,9 @@ impl Completion<'_> {
             Some(SendOpcode::CompareSwap) => Ok(Done::Swapped),
             Some(SendOpcode::FetchAdd) => Ok(Done::Added),
             Some(SendOpcode::Write | SendOpcode::WriteImmediate) => Ok(Done::Written),
+            Some(SendOpcode::Bind) => Ok(Done::Bound),
+            Some(SendOpcode::FastRegister) => Ok(Done::Registered),
+            Some(SendOpcode::LocalInvalidate) => Ok(Done::Invalidated),
             Some(SendOpcode::Read) => Ok(Done::Read),
             _ => Err(SPURIOUS),
         }

@@ -5,7 +5,7 @@
 
 use core::ptr::NonNull;
 
-use uverbs::Buffer;
+use uverbs::{Buffer, Ticket};
 
 use super::ring::{Ring, Shape};
 use crate::hw::wqe::{CHUNK, STAMP};
@@ -24,6 +24,9 @@ struct Note {
     returned: u8,
     /// The chunks after the first that the WQE took.
     later_chunks: u8,
+    /// For a request that changes a key: what keeps its slot, and whether it invalidates the key.
+    ticket: Option<Ticket>,
+    invalidates: bool,
 }
 
 /// The sizes of a ledger's three arrays.
@@ -208,14 +211,27 @@ impl Ledger {
         last
     }
 
+    /// Has the newest request keep `ticket` until it retires.
+    ///
+    /// # Safety
+    ///
+    /// That request is outstanding and has no note. The ticket is of the context of the owner.
+    #[inline]
+    pub(super) unsafe fn attach(&mut self, ticket: Ticket, invalidates: bool) {
+        *self.note(self.head.wrapping_sub(1)) =
+            Note { ticket: Some(ticket), invalidates, ..Note::default() };
+        self.outstanding_notes += 1;
+    }
+
     /// The next of the oldest request's leading buffers, with the request's id. Once there is none,
     /// the request is ready for [`pop`](Self::pop).
     ///
     /// # Safety
     ///
-    /// A request is outstanding, and the card has finished with the oldest. See [`Ledger`].
+    /// A request is outstanding, and the card has finished with the oldest; `succeeded` only if
+    /// the card has said so. See [`Ledger`].
     #[inline(always)]
-    pub(super) unsafe fn take_leading<'c>(&mut self) -> Option<(u64, Buffer<'c>)> {
+    pub(super) unsafe fn take_leading<'c>(&mut self, succeeded: bool) -> Option<(u64, Buffer<'c>)> {
         if !self.has_notes() {
             return None;
         }
@@ -232,6 +248,11 @@ impl Ledger {
             unsafe { stamp(self.ring.slot(self.tail), note.later_chunks.into()) };
             *self.note(self.tail) = Note::default();
             self.outstanding_notes -= 1;
+            if let Some(ticket) = note.ticket {
+                core::hint::cold_path();
+                // SAFETY: the note that had it is gone, and the owner borrows its context.
+                unsafe { ticket.redeem(note.invalidates && succeeded) };
+            }
         }
         None
     }
@@ -257,7 +278,7 @@ impl Ledger {
     pub(super) unsafe fn drain<'c>(&mut self, returned: &mut dyn FnMut(u64, Buffer<'c>)) {
         while self.outstanding() != 0 {
             // SAFETY: the caller's contract, and a request is outstanding.
-            let (id, buffer) = match unsafe { self.take_leading() } {
+            let (id, buffer) = match unsafe { self.take_leading(false) } {
                 Some((id, buffer)) => (id, Some(buffer)),
                 None => {
                     // SAFETY: as above.

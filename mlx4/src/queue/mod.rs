@@ -6,6 +6,7 @@ mod connected;
 mod cq;
 mod doorbell;
 mod inline;
+mod keys;
 mod ledger;
 mod payload;
 mod poll;

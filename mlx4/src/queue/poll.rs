@@ -112,7 +112,8 @@ unsafe fn retire_send<'c>(queue: &mut Ledger, cqe: &Cqe) -> (Part, Entry<'c>) {
     loop {
         // SAFETY: the oldest request is outstanding, and no later than the one that the card reports.
         unsafe {
-            if let Some((id, buffer)) = queue.take_leading() {
+            let succeeded = earlier != 0 || cqe.opcode() != Cqe::OPCODE_ERROR;
+            if let Some((id, buffer)) = queue.take_leading(succeeded) {
                 return (
                     if earlier == 0 { Part::Leading } else { Part::Earlier },
                     Entry { id, buffer: Some(buffer) },
@@ -147,7 +148,7 @@ unsafe fn retire_receive<'c>(queue: &mut Ledger, cqe: &Cqe) -> (Part, Entry<'c>)
     if queue.has_notes() {
         unplaced = unplaced.saturating_sub(queue.scattered);
         // SAFETY: the oldest receive is outstanding, and is the one that the card reports.
-        if let Some((id, mut buffer)) = unsafe { queue.take_leading() } {
+        if let Some((id, mut buffer)) = unsafe { queue.take_leading(false) } {
             queue.scattered += buffer.fit(unplaced);
             return (Part::Leading, Entry { id, buffer: Some(buffer) });
         }

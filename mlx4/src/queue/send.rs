@@ -24,7 +24,7 @@ pub struct Sender<'q, 'c, S: Syscalls, T = Reliable> {
     pub(super) pair: &'q mut QueuePair,
     doorbell: &'q mut Doorbell<S::Registers>,
     cursor: Cursor,
-    context: usize,
+    pub(super) context: usize,
     pending: Pending,
     owner: PhantomData<(&'q mut Queues<'c, S>, T)>,
 }
@@ -90,6 +90,15 @@ impl<'c, S: Syscalls, T> Sender<'_, 'c, S, T> {
     }
 
     #[inline(always)]
+    pub(super) fn check_room(&self) -> Result<(), PostError> {
+        match self.room() {
+            0 if self.pair.is_ready_to_send() => Err(PostError::Full),
+            0 => Err(PostError::NotConnected),
+            _ => Ok(()),
+        }
+    }
+
+    #[inline(always)]
     pub(super) fn post<H: IntoBytes + Immutable, P: Payload<'c>>(
         &mut self,
         operation: Operation<H>,
@@ -132,13 +141,7 @@ impl<'c, S: Syscalls, T> Sender<'_, 'c, S, T> {
     ) -> Result<(), PostError> {
         if self.room() <= 1 {
             core::hint::cold_path();
-            if self.room() == 0 {
-                return Err(if self.pair.is_ready_to_send() {
-                    PostError::Full
-                } else {
-                    PostError::NotConnected
-                });
-            }
+            self.check_room()?;
             // Only a completion frees slots, so a full queue must have one coming.
             work.signalled = true;
         }

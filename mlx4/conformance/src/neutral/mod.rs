@@ -1,9 +1,11 @@
 //! The cases that hold for any provider.
 
 mod buffers;
+mod cache;
 mod contiguous;
 mod import;
 mod lifetime;
+mod pool;
 mod rebase;
 mod register;
 mod rereg;
@@ -64,5 +66,25 @@ pub(crate) fn cases<D: Driver, S: Syscalls>() -> impl Iterator<Item = Case<S>> {
             an_exported_region_is_frozen,
         ],
         contiguous: [one_block, blocks_of_a_size, best_effort_reports_what_it_got, too_much_is_refused],
+        pool: [
+            buffers_are_apart_and_cost_no_call,
+            buffers_are_posted_and_come_home,
+            headroom_takes_a_header,
+            only_its_own_whole_buffers_come_back,
+            buffers_outlive_their_pool,
+            bad_sizes_are_refused,
+        ],
+        cache: [
+            a_local_entry_serves_its_parts,
+            peers_get_no_byte_or_right_more,
+            neighbours_merge_in_doubling_steps,
+            the_longest_idle_goes_first,
+            entries_in_use_stay,
+            invalidation_retires_on_release,
+            enomem_evicts_and_retries,
+            a_failed_dereg_keeps_the_memory,
+            buffers_outlive_their_cache,
+            bad_requests_cost_no_call,
+        ],
     ]
 }

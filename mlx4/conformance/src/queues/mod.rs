@@ -1,10 +1,12 @@
 //! The cases for mlx4's own part: its private replies and its queues.
 
+mod fast;
 mod post;
 mod response;
 mod setup;
 mod teardown;
 mod transfer;
+mod window;
 
 use mlx4::Mlx4;
 use uverbs::sys::Syscalls;
@@ -44,6 +46,20 @@ pub(crate) fn cases<S: Syscalls>() -> impl Iterator<Item = Case<S>> {
             a_failed_destroy_can_be_repeated,
             stale_handles_are_refused,
             a_forgotten_batch_loses_nothing,
+        ],
+        window: [
+            type_1_binds_rebinds_and_unbinds,
+            type_2_is_zero_based_and_invalidated,
+            a_bound_region_is_refused_and_intact,
+            a_bind_in_flight_holds_both,
+            bad_binds_are_handed_back,
+            a_forgotten_window_keeps_its_region,
+        ],
+        fast: [
+            each_cycle_has_a_fresh_key,
+            one_batch_registers_uses_and_invalidates,
+            a_flushed_invalidation_frees_nothing,
+            steps_out_of_turn_are_refused,
         ],
     ]
 }

@@ -23,6 +23,13 @@ impl<P: Platform> Driver<'_, P> {
 
     /// Destroys what is left of a file, and then the file.
     pub(in crate::native) fn close_file(&mut self, file: u32) {
+        // The card keeps a region for as long as a window is bound to it, whichever is older.
+        let mut next = self.table.first_object(file);
+        while let Some(handle) = next {
+            next = self.table.next_object(handle);
+            // Any other object is refused, and a window that fails is tried again below.
+            let _ = self.destroy(file, handle, Kind::Window);
+        }
         while let Some(handle) = self.table.first_object(file) {
             if self.take_from_card(handle).is_err() {
                 // Nobody is left to retry, and the memory is about to be reused.
@@ -54,7 +61,9 @@ impl<P: Platform> Driver<'_, P> {
 
     fn take_from_card(&mut self, handle: u32) -> Result<(), Fault> {
         match self.table.object(handle) {
-            Object::Region(_) => self.disable_region(handle),
+            Object::Region(_) | Object::FastRegion(_) | Object::Window { .. } => {
+                self.disable_region(handle)
+            }
             Object::Cq(_) => self.disable_cq(handle),
             Object::Qp(qp) => self.reset_qp(handle, &qp),
             Object::Pd | Object::Abandoned { .. } | Object::File(_) | Object::Free => Ok(()),
@@ -69,6 +78,7 @@ impl<P: Platform> Driver<'_, P> {
         unsafe {
             match self.table.object(handle) {
                 Object::Region(region) => self.release(region.translation),
+                Object::FastRegion(region) => self.release_fast_region(region),
                 Object::Cq(cq) => self.unpin_queue(cq.memory),
                 Object::Qp(qp) => self.unpin_queue(qp.memory),
                 Object::Abandoned { address, len } => {
@@ -76,7 +86,7 @@ impl<P: Platform> Driver<'_, P> {
                         self.platform.free(NonNull::slice_from_raw_parts(start, len));
                     }
                 }
-                Object::Pd | Object::File(_) | Object::Free => {}
+                Object::Pd | Object::Window { .. } | Object::File(_) | Object::Free => {}
             }
         }
         self.table.remove(handle);

@@ -23,6 +23,7 @@ mod capability {
     pub(super) const CHANGE_PHY_PORT: u32 = 1 << 5;
     pub(super) const SYS_IMAGE_GUID: u32 = 1 << 11;
     pub(super) const RC_RNR_NAK_GEN: u32 = 1 << 12;
+    pub(super) const MEM_WINDOW: u32 = 1 << 17;
 }
 
 impl<P: Platform> Driver<'_, P> {
@@ -80,6 +81,7 @@ impl<P: Platform> Driver<'_, P> {
             device_cap_flags: capability::CHANGE_PHY_PORT
                 | capability::SYS_IMAGE_GUID
                 | capability::RC_RNR_NAK_GEN
+                | flag(Features::MEMORY_WINDOWS, capability::MEM_WINDOW)
                 | flag(Features::BAD_PKEY_COUNTER, capability::BAD_PKEY_CNTR)
                 | flag(Features::BAD_QKEY_COUNTER, capability::BAD_QKEY_CNTR),
             max_sge: self.max_sges(),
@@ -87,6 +89,7 @@ impl<P: Platform> Driver<'_, P> {
             max_cq: profile.cqs,
             max_cqe: self.max_cqes(),
             max_mr: profile.regions,
+            max_mw: flag(Features::MEMORY_WINDOWS, profile.regions),
             max_pd: profile.pds,
             max_qp_rd_atom: 1 << LOG_RESPONDER_READS,
             max_res_rd_atom: profile.qps << LOG_RESPONDER_READS,

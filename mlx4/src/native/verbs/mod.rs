@@ -3,6 +3,7 @@
 mod cq;
 mod destroy;
 mod device;
+mod keys;
 mod qp;
 mod queue;
 mod region;
@@ -10,6 +11,7 @@ mod transition;
 mod transport;
 
 pub(super) use cq::Cq;
+pub(super) use keys::FastRegion;
 pub(super) use qp::Qp;
 pub(super) use region::Region;
 use uverbs::abi::{DestroyCqReply, DestroyQpReply};
@@ -42,6 +44,8 @@ impl<P: Platform> Driver<'_, P> {
             Request::ReregMr(request) => reply(call, self.rereg_mr(file, request)?),
             Request::QueryMr { mr_handle } => call.reply(&self.query_mr(file, *mr_handle)?),
             Request::DeregMr(request) => self.destroy(file, request.mr_handle, Kind::Region)?,
+            Request::AllocMw(request) => call.reply(&self.alloc_mw(file, request)?),
+            Request::DeallocMw(request) => self.destroy(file, request.mw_handle, Kind::Window)?,
             Request::CreateCq(request) => {
                 reply(call, self.create_cq(file, request, &call.private_request()?)?)
             }

@@ -116,7 +116,7 @@ impl<P: Platform> Driver<'_, P> {
     }
 
     /// The index of the MPT entry, and above it a tag that changes with each use of the entry.
-    fn key(&self, handle: u32) -> u32 {
+    pub(super) fn key(&self, handle: u32) -> u32 {
         index_to_key(self.tagged_index(handle))
     }
 
@@ -124,7 +124,7 @@ impl<P: Platform> Driver<'_, P> {
         self.run(Command::new(Opcode::Hw2SwMpt, self.table.number(handle)).variant(NO_OUTPUT))
     }
 
-    fn tagged_index(&self, handle: u32) -> u32 {
+    pub(super) fn tagged_index(&self, handle: u32) -> u32 {
         self.table.generation(handle) << self.setup.plan.mpts.log_entries
             | self.table.number(handle)
     }
@@ -145,7 +145,6 @@ impl<P: Platform> Driver<'_, P> {
     fn enable_region(&mut self, handle: u32, region: &Region) -> Result<(), Fault> {
         let paging = &region.translation.paging;
         let mut mpt = Mpt {
-            key: self.tagged_index(handle).into(),
             start: paging.iova.into(),
             length: (paging.len as u64).into(),
             mtt_offset: region.translation.mtt_offset(),
@@ -156,9 +155,8 @@ impl<P: Platform> Driver<'_, P> {
         let rights: MptFlags = granted.map(|&(_, right)| right).collect();
         mpt.set_flags(MptFlags::REGION | MptFlags::MIO | MptFlags::LOCAL_READ | rights);
         mpt.set_status(Mpt::SOFTWARE_OWNED);
-        mpt.set_pd(self.table.number(region.pd));
         mpt.set_key_flags(KeyFlags::INVALIDATE | KeyFlags::REMOTE_INVALIDATE);
-        self.run(Command::new(Opcode::Sw2HwMpt, self.table.number(handle)).mailbox(&mpt))
+        self.hand_over(handle, region.pd, mpt)
     }
 }
 

@@ -132,6 +132,7 @@ impl<P: Platform> Driver<'_, P> {
         context.set_log_rq_size(qp.receive.log_slots);
         context.set_log_rq_stride(qp.receive.log_stride - LOG_STRIDE_UNIT);
         context.set_inline_receive(qp.inline_receive);
+        context.set_fast_register(self.can_fast_register());
         context.set_log_ack_frequency(LOG_ACK_FREQUENCY);
         if opcode == Opcode::Rst2InitQp {
             context.set_no_prefetch(qp.no_prefetch);

@@ -1,0 +1,196 @@
+//! Making an entry for a request that none serves.
+
+use core::ops::{ControlFlow, Range};
+use core::ptr::{self, NonNull};
+
+use super::Cache;
+use super::entry::{Entry, Id, Request};
+use crate::buffer::check_range;
+use crate::holdings::Claim;
+use crate::memory::Span;
+use crate::mr::{Plan, check_request};
+use crate::sys::Syscalls;
+use crate::{Access, Errno, Error, Provider};
+
+impl<P: Provider> Cache<'_, P> {
+    /// The entry for a request that the hints have none for. It is idle unless it was in use before.
+    #[inline(never)]
+    pub(super) fn find_or_admit(&self, start: u64, len: u64, access: Access) -> Result<Id, Error> {
+        let request = Request { start, len, access };
+        check_request(self.pd.context, start, len, access)?;
+        let found = self.index.find(&self.entries, start..start + 1, |entry| entry.serves(request));
+        let id = match found {
+            Some(id) => {
+                self.counters.hits.update(|hits| hits.wrapping_add(1));
+                id
+            }
+            None => self.admit(request)?,
+        };
+        self.index.remember(request, id);
+        Ok(id)
+    }
+
+    fn admit(&self, request: Request) -> Result<Id, Error> {
+        let asked = request.start..request.start + request.len;
+        if let Some(arena) = self.arena {
+            check_range(asked.start.wrapping_sub(arena.address()), request.len, arena.len())?;
+            if request.access.writes() && !arena.writable {
+                return Err(Error::ReadOnly);
+            }
+        }
+        Error::check_limit("the memory to pin", self.pinned_by(&asked), self.limits.pinned_bytes)?;
+        self.counters.misses.update(|misses| misses.wrapping_add(1));
+        if !request.is_exact() {
+            let merged = self.absorb_neighbours(request, asked.clone());
+            if merged != asked {
+                // Next to a neighbour, a part of a page could pass for a whole one.
+                self.pd.context.settle(&mut self.mark(&asked)?)?;
+                // Linux can refuse a range that spans two mappings, although it took each alone.
+                if let Ok(id) = self.register(request, merged) {
+                    return Ok(id);
+                }
+            }
+        }
+        self.register(request, asked)
+    }
+
+    /// Deregisters the idle entries that a new one can stand in for, and returns what it must cover.
+    ///
+    /// A neighbour is taken in only if it is no larger than the new entry is so far. Otherwise a
+    /// walk through memory would pin all that lies behind it again at each step.
+    fn absorb_neighbours(&self, request: Request, mut needed: Range<u64>) -> Range<u64> {
+        let is_spare = |entry: &Entry| entry.is_local() && entry.uses.get() == 0;
+        let with_edges =
+            |pages: Range<u64>| pages.start.saturating_sub(1)..pages.end.saturating_add(1);
+        if self.index.find(&self.entries, with_edges(self.pages(&needed)), is_spare).is_none() {
+            return needed;
+        }
+        let absorb = |id| {
+            let gone = self.discard(id).is_ok();
+            self.counters.merges.update(|merges| merges.wrapping_add(gone.into()));
+            gone
+        };
+        let limit = self.limits.merged_bytes.min(self.limits.pinned_bytes);
+        loop {
+            let size = self.pinned_by(&needed);
+            let joins = |entry: &Entry| {
+                is_spare(entry)
+                    && entry.access() == request.access
+                    && !self.has_buffers(entry)
+                    && entry.len.get() <= size
+                    && self.pinned_by(&hull(&needed, &entry.range())) <= limit
+            };
+            let Range { start, end } = with_edges(self.pages(&needed));
+            let mut edges = [start..start + 1, end - 1..end].into_iter();
+            let Some(id) = edges.find_map(|edge| self.index.find(&self.entries, edge, joins))
+            else {
+                break;
+            };
+            let grown = hull(&needed, &self.entries.get(id).range());
+            if !absorb(id) {
+                break;
+            }
+            needed = grown;
+        }
+        let pages = self.pages(&needed);
+        let _ = self.index.overlaps(&self.entries, pages.clone(), |id, entry| {
+            let is_inside = hull(&pages, &entry.range()) == pages;
+            if is_inside && is_spare(entry) && request.access.contains(entry.access()) {
+                absorb(id);
+            }
+            ControlFlow::<()>::Continue(())
+        });
+        needed
+    }
+
+    /// Makes room for an entry that covers `needed`, and registers it.
+    #[inline]
+    fn register(&self, request: Request, needed: Range<u64>) -> Result<Id, Error> {
+        let size = self.pinned_by(&needed);
+        let id = loop {
+            let fits = size <= self.limits.pinned_bytes - self.counters.pinned_bytes.get();
+            match self.entries.vacancy().filter(|_| fits) {
+                Some(id) => break id,
+                None => self.evict_oldest()?,
+            }
+        };
+        let range = if request.is_exact() { needed.clone() } else { self.pages(&needed) };
+        let (span, pd_handle) = (self.span(&range)?, self.pd.handle);
+        let mut claim = self.mark(&needed)?;
+        let plan = Plan { pd_handle, span, iova: range.start, access: request.access };
+        let keys = loop {
+            // SAFETY: the home slot holds the memory, or the contract of `new` covers it.
+            match unsafe { self.pd.context.reg_mr(&plan, &mut claim) } {
+                Ok(registered) => break registered.keys,
+                Err(error) => self.relieve(error, size).inspect_err(|_| {
+                    // With no object, only the mark is released, which cannot fail.
+                    let _ = self.pd.context.settle(&mut claim);
+                })?,
+            }
+        };
+
+        // Evictions since then have put other entries ahead of it.
+        let id = self.entries.vacancy().unwrap_or(id);
+        let entry = self.entries.occupy(id);
+        entry.start.set(range.start);
+        entry.len.set(range.end - range.start);
+        entry.offer.set(request.offer());
+        entry.lkey.set(keys.lkey);
+        entry.rkey.set(keys.rkey);
+        entry.handle.set(keys.handle);
+        entry.mark.set(claim.mark.map_or(0, |mark| mark.0.get()));
+        self.index.insert(id, entry);
+        self.entries.link_newest(id);
+        self.counters.entries.update(|entries| entries + 1);
+        self.counters.pinned_bytes.update(|pinned| pinned + size);
+        Ok(id)
+    }
+
+    /// The backend is shown the bytes, not their pages, so that it can refuse to hide others from a fork.
+    #[inline]
+    fn mark(&self, needed: &Range<u64>) -> Result<Claim, Error> {
+        Ok(Claim { mark: self.pd.context.mark_for_fork(self.span(needed)?)?, ..Claim::default() })
+    }
+
+    /// Evicts at least `size` bytes if it can, when that may cure the failure to pin as many.
+    #[cold]
+    fn relieve(&self, error: Error, size: u64) -> Result<(), Error> {
+        let Error::Pin { verb, bytes, mut fault, limit } = error else { return Err(error) };
+        let before = self.counters.pinned_bytes.get();
+        if fault.errno != Errno::ENOMEM || before == 0 || limit.is_some_and(|limit| size > limit) {
+            return Err(error);
+        }
+        if self.evict_oldest().is_err() {
+            fault.advice = Some("every entry of the cache is in use; release some");
+            return Err(Error::Pin { verb, bytes, fault, limit });
+        }
+        while before - self.counters.pinned_bytes.get() < size && self.evict_oldest().is_ok() {}
+        Ok(())
+    }
+
+    /// The size of the pages that `range` touches. It is not empty.
+    pub(super) fn pinned_by(&self, range: &Range<u64>) -> u64 {
+        let in_page = self.pd.context.backend().page_size() as u64 - 1;
+        (((range.end - 1) | in_page) - (range.start & !in_page)).saturating_add(1)
+    }
+
+    /// Those pages, as far as they may be registered.
+    fn pages(&self, range: &Range<u64>) -> Range<u64> {
+        let start = range.start & (self.pd.context.backend().page_size() as u64).wrapping_neg();
+        let end = start.saturating_add(self.pinned_by(range));
+        self.arena.map_or(start..end, |arena| {
+            start.max(arena.address())..end.min(arena.address() + arena.len())
+        })
+    }
+
+    fn span(&self, range: &Range<u64>) -> Result<Span, Error> {
+        let start = NonNull::new(ptr::with_exposed_provenance_mut(range.start as usize));
+        let start = start.ok_or(Error::Invalid("the range starts in the null page"))?;
+        let bytes = NonNull::slice_from_raw_parts(start, (range.end - range.start) as usize);
+        Ok(Span { bytes, writable: true, allocated: self.arena.is_some_and(|own| own.allocated) })
+    }
+}
+
+fn hull(one: &Range<u64>, other: &Range<u64>) -> Range<u64> {
+    one.start.min(other.start)..one.end.max(other.end)
+}

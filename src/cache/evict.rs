@@ -1,0 +1,167 @@
+//! Ending entries: to make room, on invalidation, and with the cache.
+
+use core::mem::{self, ManuallyDrop};
+use core::num::NonZeroU32;
+use core::ops::{ControlFlow, Range};
+
+use super::Cache;
+use super::entry::{Entry, Id};
+use crate::holdings::{Claim, Object};
+use crate::sys::ForkMark;
+use crate::table::Lease;
+use crate::{Error, Provider};
+
+impl<'c, P: Provider> Cache<'c, P> {
+    /// Forgets every entry that overlaps `bytes`. An idle one is deregistered now, which revokes its
+    /// keys; one that is in use, when its last use ends.
+    ///
+    /// # Errors
+    ///
+    /// A failed command. That entry is never served again, but its keys work until it is evicted or
+    /// the cache is [cleared](Self::clear).
+    pub fn invalidate(&self, bytes: *const [u8]) -> Result<(), Error> {
+        let start = bytes.addr() as u64;
+        self.invalidate_range(start..start.saturating_add(bytes.len() as u64))
+    }
+
+    pub(super) fn invalidate_range(&self, range: Range<u64>) -> Result<(), Error> {
+        let mut outcome = Ok(());
+        if !range.is_empty() {
+            let _ = self.index.overlaps(&self.entries, range, |id, _| {
+                outcome = outcome.and(self.retire(id));
+                ControlFlow::<()>::Continue(())
+            });
+        }
+        outcome
+    }
+
+    /// Invalidates everything, and tries again where that failed before.
+    ///
+    /// # Errors
+    ///
+    /// As for [`invalidate`](Self::invalidate).
+    pub fn clear(&self) -> Result<(), Error> {
+        self.occupied().map(|id| self.retire(id)).fold(Ok(()), Result::and)
+    }
+
+    fn occupied(&self) -> impl Iterator<Item = Id> {
+        self.entries.ids().filter(|&id| self.entries.get(id).len.get() != 0)
+    }
+
+    fn retire(&self, id: Id) -> Result<(), Error> {
+        self.index.remove(&self.entries, id);
+        let entry = self.entries.get(id);
+        if entry.uses.get() != 0 {
+            return Ok(());
+        }
+        if !self.has_buffers(entry) {
+            return self.discard(id);
+        }
+        // Its last buffer will end it.
+        self.vacate(id);
+        Ok(())
+    }
+
+    #[cold]
+    pub(super) fn retire_released(&self, id: Id) {
+        // A drop has nobody to report to. The entry stays among the idle ones, to be evicted.
+        let _ = self.retire(id);
+    }
+
+    /// Deregisters the entry that has been idle longest, passing over any that cannot go.
+    #[inline]
+    pub(super) fn evict_oldest(&self) -> Result<(), Error> {
+        let (entries, mut failure) = (self.counters.entries.get(), None);
+        for id in (0..entries).map_while(|_| self.entries.oldest()) {
+            match self.discard(id) {
+                Ok(()) => {
+                    self.counters.evictions.update(|evictions| evictions.wrapping_add(1));
+                    return Ok(());
+                }
+                Err(Error::InUse(_)) => {}
+                Err(error) => failure = Some(error),
+            }
+            self.entries.unlink(self.entries.get(id));
+            self.entries.link_newest(id);
+        }
+        let pinned_bytes = self.counters.pinned_bytes.get();
+        Err(failure.unwrap_or(Error::CacheBusy { entries, pinned_bytes }))
+    }
+
+    /// Deregisters an entry that has no uses. If that fails, the entry is as it was.
+    #[inline]
+    pub(super) fn discard(&self, id: Id) -> Result<(), Error> {
+        let (context, entry) = (self.pd.context, self.entries.get(id));
+        match self.lease_of(entry) {
+            None => context.settle(&mut claim_of(entry))?,
+            Some(mut lease) => context.destroy_now(&mut lease, "buffers")?,
+        }
+        self.vacate(id);
+        Ok(())
+    }
+
+    #[inline]
+    fn vacate(&self, id: Id) {
+        let entry = self.entries.get(id);
+        drop(self.lease_of(entry).map(ManuallyDrop::into_inner));
+        entry.slot.set(0);
+        self.index.remove(&self.entries, id);
+        self.entries.unlink(entry);
+        self.counters.entries.update(|entries| entries - 1);
+        self.counters.pinned_bytes.update(|pinned| pinned - self.pinned_by(&entry.range()));
+        self.entries.vacate(id);
+    }
+
+    pub(super) fn has_buffers(&self, entry: &Entry) -> bool {
+        self.lease_of(entry).is_some_and(|lease| !lease.is_sole())
+    }
+
+    /// The entry's lease, if it has handed its registration to a slot of the context.
+    fn lease_of(&self, entry: &Entry) -> Option<ManuallyDrop<Lease<'c>>> {
+        let slot = self.pd.context.table.slots().get(entry.slot.get().checked_sub(1)? as usize)?;
+        Some(ManuallyDrop::new(Lease { slot }))
+    }
+
+    /// Hands the entry's registration to a slot of the context, where it can outlive the cache.
+    pub(super) fn lease_for(&self, entry: &Entry) -> Result<ManuallyDrop<Lease<'c>>, Error> {
+        if let Some(lease) = self.lease_of(entry) {
+            return Ok(lease);
+        }
+        let context = self.pd.context;
+        let mut lease = context.lease()?;
+        let number = u32::try_from(lease.index() + 1).or(Err(Error::StaleHandle))?;
+        let claim = Claim { pd: Some(self.home.hold()), ..claim_of(entry) };
+        lease.update(|holdings| holdings.main = claim);
+        let (lkey, iova) = (entry.lkey.get(), entry.start.get());
+        lease.slot.view.publish(context.id(), lkey, iova, entry.access(), None);
+        entry.slot.set(number);
+        Ok(ManuallyDrop::new(lease))
+    }
+}
+
+fn claim_of(entry: &Entry) -> Claim {
+    let mark = NonZeroU32::new(entry.mark.get()).map(ForkMark);
+    Claim { object: Some(Object::Region(entry.handle.get())), mark, ..Claim::default() }
+}
+
+impl<P: Provider> Drop for Cache<'_, P> {
+    fn drop(&mut self) {
+        if self.pd.context.is_inherited() {
+            return;
+        }
+        for id in self.occupied() {
+            let entry = self.entries.get(id);
+            // A use that is left was forgotten.
+            if entry.uses.replace(0) != 0 {
+                self.entries.link_newest(id);
+            }
+            if self.retire(id).is_err() {
+                match self.lease_for(entry) {
+                    // The slot keeps it for `Context::sweep`.
+                    Ok(_) => self.vacate(id),
+                    Err(_) => mem::forget(self.home.clone()),
+                }
+            }
+        }
+    }
+}
