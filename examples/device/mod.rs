@@ -6,7 +6,7 @@ use std::time::Duration;
 use mlx4::Error;
 use mlx4::linux::Linux;
 use mlx4::native::vfio::{PciAddress, Vfio};
-use mlx4::native::{Card, Profile, Slot};
+use mlx4::native::{Card, Platform, Profile, Slot};
 use mlx4::sys::Syscalls;
 use mlx4_sim::SimCard;
 
@@ -29,6 +29,17 @@ pub(crate) trait Program {
     fn run<S: Syscalls>(self, backend: S) -> anyhow::Result<()>;
 }
 
+/// A program that opens as many files of the device as it likes.
+pub(crate) trait Session {
+    fn run<S: Syscalls>(self, open: &dyn Fn() -> Result<S, Error>) -> anyhow::Result<()>;
+}
+
+impl<P: Program> Session for P {
+    fn run<S: Syscalls>(self, open: &dyn Fn() -> Result<S, Error>) -> anyhow::Result<()> {
+        Program::run(self, open()?)
+    }
+}
+
 impl FromStr for Device {
     type Err = Error;
 
@@ -44,17 +55,23 @@ impl FromStr for Device {
 }
 
 impl Device {
-    pub(crate) fn run(&self, program: impl Program) -> anyhow::Result<()> {
+    pub(crate) fn run(&self, program: impl Session) -> anyhow::Result<()> {
         match self {
-            Self::Simulator => program.run(SimCard::open()?.file()?),
-            Self::Linux(name) => program.run(Linux::open(name)?),
-            Self::Vfio(address) => {
-                let mut slots = vec![Slot::EMPTY; Profile::DEFAULT.slots()];
-                let card = Card::open(Vfio::open(*address)?, &Profile::DEFAULT, &mut slots)?;
-                card.wait_for_port(1, PORT_PATIENCE)?;
-                program.run(card.file()?)?;
-                Ok(card.close()?)
+            Self::Simulator => {
+                let card = SimCard::open()?;
+                program.run(&|| card.file())
             }
+            Self::Linux(name) => program.run(&|| Linux::open(name)),
+            Self::Vfio(address) => drive(Vfio::open(*address)?, program),
         }
     }
+}
+
+/// Brings up the card of `platform` for a program, and shuts it down afterwards.
+pub(crate) fn drive(platform: impl Platform, program: impl Session) -> anyhow::Result<()> {
+    let mut slots = vec![Slot::EMPTY; Profile::DEFAULT.slots()];
+    let card = Card::open(platform, &Profile::DEFAULT, &mut slots)?;
+    card.wait_for_port(1, PORT_PATIENCE)?;
+    program.run(&|| card.file())?;
+    Ok(card.close()?)
 }

@@ -11,6 +11,8 @@ mod frame;
 mod memory;
 mod netlink;
 mod queue;
+#[doc(hidden)]
+pub mod show;
 
 pub use device::*;
 pub use frame::*;
@@ -34,6 +36,7 @@ macro_rules! wire_structs {
         pub struct $name { $(pub $field: $type,)* }
 
         static_assertions::const_assert_eq!(size_of::<$name>(), $size);
+        $crate::show_fields!($name { $($field),* });
     )*};
 }
 

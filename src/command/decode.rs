@@ -8,7 +8,7 @@ use core::{ptr, slice};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unalign};
 
-use super::{QUERY_MR_OUTPUTS, Request, Shape, Verb};
+use super::{QUERY_MR_OUTPUTS, Reply, Request, Shape, Verb};
 use crate::Errno;
 use crate::abi::{self, Attribute, DriverId, ExtendedHeader, IoctlHeader, WriteHeader};
 
@@ -49,6 +49,35 @@ impl Call<'_> {
     /// Sends as much of the provider-private reply as the caller has room for.
     pub fn reply_private<T: IntoBytes + Immutable>(&self, reply: &T) {
         self.private_reply.fill(reply.as_bytes());
+    }
+
+    /// Lets `change` at each of the reply buffers in turn, the private one last.
+    ///
+    /// # Safety
+    ///
+    /// They are initialised, and nothing else refers to them meanwhile.
+    pub(crate) unsafe fn visit_replies(&self, mut change: impl FnMut(&mut [u8])) {
+        for output in self.reply.iter().chain([&self.private_reply]).filter(|out| out.len != 0) {
+            // SAFETY: the caller's contract, and that of `Output::new`.
+            change(unsafe { slice::from_raw_parts_mut(output.start, output.len) });
+        }
+    }
+
+    /// The provider-neutral reply that a backend has sent.
+    ///
+    /// # Safety
+    ///
+    /// As for [`visit_replies`](Self::visit_replies).
+    pub(crate) unsafe fn sent_reply(&self) -> Reply {
+        Reply::read(self.request.verb(), &|reply| {
+            let mut rest = reply.iter_mut();
+            // SAFETY: the caller's contract.
+            unsafe {
+                self.visit_replies(|part| {
+                    part.iter().zip(&mut rest).for_each(|(from, to)| *to = *from);
+                });
+            }
+        })
     }
 }
 

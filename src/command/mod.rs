@@ -10,6 +10,7 @@ use core::fmt;
 pub(crate) use encode::Channel;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use crate::abi::show::Show;
 use crate::abi::{self, COMMAND_FLAG_EXTENDED};
 
 /// Data that is nothing but its bytes.
@@ -68,6 +69,8 @@ pub struct QueryMrReply {
     pub iova: u64,
 }
 
+crate::show_fields!(QueryMrReply { lkey, rkey, length, iova });
+
 /// The output attributes of `QUERY_MR` and their sizes, in the order of [`QueryMrReply`].
 const QUERY_MR_OUTPUTS: [(u16, usize); 4] = [
     (abi::ATTR_QUERY_MR_RESP_LKEY, size_of::<u32>()),
@@ -96,6 +99,12 @@ impl Shape {
     }
 }
 
+fn filled<T: Plain>(fill: &dyn Fn(&mut [u8])) -> T {
+    let mut value = T::new_zeroed();
+    fill(value.as_mut_bytes());
+    value
+}
+
 mod sealed {
     pub trait Sealed {}
 }
@@ -115,6 +124,44 @@ macro_rules! commands {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[allow(missing_docs)]
         pub enum Request { $($name(abi::$name),)* QueryMr { mr_handle: u32 } }
+
+        /// The provider-neutral reply to any command.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[allow(missing_docs)]
+        pub enum Reply { $($name($reply),)* QueryMr(QueryMrReply) }
+
+        impl Reply {
+            /// The reply to `verb` whose bytes `fill` provides.
+            fn read(verb: Verb, fill: &dyn Fn(&mut [u8])) -> Self {
+                match verb {
+                    $(Verb::$name => Self::$name(filled(fill)),)*
+                    Verb::QueryMr => Self::QueryMr(filled(fill)),
+                }
+            }
+        }
+
+        /// Its fields that are not zero, after a space. Nothing for a command that has no reply.
+        impl fmt::Display for Reply {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                let reply: &dyn Show = match self {
+                    $(Self::$name(reply) => reply,)*
+                    Self::QueryMr(reply) => reply,
+                };
+                f.write_str(if size_of_val(reply) == 0 { "" } else { " " })?;
+                reply.show(f)
+            }
+        }
+
+        /// Its verb, and its fields that are not zero.
+        impl fmt::Display for Request {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                write!(f, "{} ", self.verb())?;
+                match self {
+                    $(Self::$name(request) => request.show(f),)*
+                    Self::QueryMr { mr_handle } => write!(f, "{{mr_handle={mr_handle:#x}}}"),
+                }
+            }
+        }
 
         $(
             impl sealed::Sealed for abi::$name {}

@@ -5,9 +5,10 @@ use core::ptr::NonNull;
 use core::time::Duration;
 
 use super::{
-    Blocks, Driver, FastPages, ForkMark, PageList, PageRequest, Pages, RegisterPage, Syscalls,
+    Blocks, Driver, FastPages, ForkMark, Kind, PageList, PageRequest, Pages, RegisterPage, Syscalls,
 };
-use crate::command::{Request, decode};
+use crate::command::decode::{self, Call};
+use crate::command::{Reply, Request};
 use crate::{Errno, Error, Fault, Gid};
 
 /// A call through the seam that can fail.
@@ -37,10 +38,21 @@ impl Operation {
             _ => None,
         }
     }
+
+    /// Which kind of call it is.
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::Write(request) | Self::Ioctl(request) => request.verb().into(),
+            Self::Map(_) => Kind::Map,
+            Self::Allocate(_) => Kind::Allocate,
+            Self::MarkForFork { .. } => Kind::MarkForFork,
+            Self::Query(_) => Kind::Query,
+        }
+    }
 }
 
-/// Watches the calls through a [`Hooked`] backend. It can inject a failure, but never a success or
-/// a reply, so it is safe to implement.
+/// Watches the calls through a [`Hooked`] backend. It is safe to implement, since it can inject a
+/// failure but never a success, and a reply only behind [`Hooked::forging`]. A pair of hooks is a hook.
 pub trait Hook: Sync {
     /// Runs before `operation`.
     ///
@@ -52,9 +64,15 @@ pub trait Hook: Sync {
         Ok(())
     }
 
-    /// Runs after `operation`, with its failure if it had one, injected or not.
-    fn after(&self, operation: &Operation, failure: Option<Fault>) {
-        let _ = (operation, failure);
+    /// Runs after `operation`, with its failure, injected or not, or with a command's reply.
+    fn after(&self, operation: &Operation, outcome: Result<Option<&Reply>, Fault>) {
+        let _ = (operation, outcome);
+    }
+
+    /// May change the reply of a command that succeeded: it is given each of the caller's buffers in
+    /// turn, the provider's private one last. Only [`Hooked::forging`] calls it.
+    fn forge(&self, request: &Request, reply: &mut [u8]) {
+        let _ = (request, reply);
     }
 
     /// Runs when something that [`Operation::Map`], [`Operation::Allocate`] or
@@ -62,16 +80,69 @@ pub trait Hook: Sync {
     fn released(&self) {}
 }
 
-/// A backend with a [`Hook`] in front of it.
-pub struct Hooked<'h, S, H> {
-    backend: S,
-    hook: &'h H,
+impl<A: Hook, B: Hook> Hook for (A, B) {
+    fn before(&self, operation: &Operation) -> Result<(), Fault> {
+        self.0.before(operation).and_then(|()| self.1.before(operation))
+    }
+
+    fn after(&self, operation: &Operation, outcome: Result<Option<&Reply>, Fault>) {
+        self.0.after(operation, outcome);
+        self.1.after(operation, outcome);
+    }
+
+    fn forge(&self, request: &Request, reply: &mut [u8]) {
+        self.0.forge(request, reply);
+        self.1.forge(request, reply);
+    }
+
+    fn released(&self) {
+        self.0.released();
+        self.1.released();
+    }
 }
 
-impl<'h, S, H: Hook> Hooked<'h, S, H> {
+impl<H: Hook + ?Sized> Hook for &H {
+    fn before(&self, operation: &Operation) -> Result<(), Fault> {
+        H::before(self, operation)
+    }
+
+    fn after(&self, operation: &Operation, outcome: Result<Option<&Reply>, Fault>) {
+        H::after(self, operation, outcome);
+    }
+
+    fn forge(&self, request: &Request, reply: &mut [u8]) {
+        H::forge(self, request, reply);
+    }
+
+    fn released(&self) {
+        H::released(self);
+    }
+}
+
+/// The hook that does nothing.
+impl Hook for () {}
+
+/// A backend with a [`Hook`] in front of it.
+pub struct Hooked<'h, S, H: ?Sized> {
+    backend: S,
+    hook: &'h H,
+    forges: bool,
+}
+
+impl<'h, S, H: Hook + ?Sized> Hooked<'h, S, H> {
     /// Puts `hook` in front of `backend`.
     pub const fn new(backend: S, hook: &'h H) -> Self {
-        Self { backend, hook }
+        Self { backend, hook, forges: false }
+    }
+
+    /// As [`new`](Self::new), and lets the hook [forge](Hook::forge) replies.
+    ///
+    /// # Safety
+    ///
+    /// No forged reply names another live object or descriptor, or understates the memory that the
+    /// device will write. The library checks everything else in a reply.
+    pub const unsafe fn forging(backend: S, hook: &'h H) -> Self {
+        Self { backend, hook, forges: true }
     }
 
     /// The backend behind the hook.
@@ -85,8 +156,30 @@ impl<'h, S, H: Hook> Hooked<'h, S, H> {
         call: impl FnOnce() -> Result<T, Fault>,
     ) -> Result<T, Fault> {
         let result = self.hook.before(&operation).and_then(|()| call());
-        self.hook.after(&operation, result.as_ref().err().copied());
+        self.hook.after(&operation, result.as_ref().map(|_| None).map_err(|fault| *fault));
         result
+    }
+
+    /// Ends a command: `outcome` has its decoded frame if it succeeded.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Syscalls::write`].
+    unsafe fn conclude(
+        &self,
+        operation: &Operation,
+        outcome: Result<Option<Call<'_>>, Fault>,
+    ) -> Result<(), Fault> {
+        let call = outcome.inspect_err(|&fault| self.hook.after(operation, Err(fault)))?;
+        // SAFETY: the caller's contract, and the backend is done with the buffers.
+        let reply = call.map(|call| unsafe {
+            if self.forges {
+                call.visit_replies(|part| self.hook.forge(&call.request, part));
+            }
+            call.sent_reply()
+        });
+        self.hook.after(operation, Ok(reply.as_ref()));
+        Ok(())
     }
 
     fn observe_system<T>(
@@ -97,36 +190,37 @@ impl<'h, S, H: Hook> Hooked<'h, S, H> {
         let injected = |fault| Error::System { action: "get past the hook", fault };
         let result = self.hook.before(&operation).map_err(injected).and_then(|()| call());
         let failure = result.as_ref().err().map(|error| error.errno().unwrap_or(Errno::EINVAL));
-        self.hook.after(&operation, failure.map(Fault::from));
+        self.hook.after(&operation, failure.map_or(Ok(None), |errno| Err(errno.into())));
         result
     }
 }
 
-// SAFETY: each call either fails with no effect, or is the inner backend's.
-unsafe impl<S: Syscalls, H: Hook> Syscalls for Hooked<'_, S, H> {
+// SAFETY: each call either fails with no effect, or is the inner backend's. Replies are changed
+// only under the contract of `forging`.
+#[deny(clippy::missing_trait_methods, reason = "a default would hide the inner one")]
+unsafe impl<S: Syscalls, H: Hook + ?Sized> Syscalls for Hooked<'_, S, H> {
     type Registers = S::Registers;
 
     unsafe fn write(&self, frame: &[u8]) -> Result<(), Fault> {
-        // SAFETY: the caller's contract covers both calls.
+        // SAFETY: the caller's contract covers every call.
         unsafe {
-            match decode::write(frame).map(|call| call.request) {
-                Ok(request) => {
-                    self.observe(Operation::Write(request), || self.backend.write(frame))
-                }
-                Err(_) => self.backend.write(frame),
-            }
+            let Ok(call) = decode::write(frame) else { return self.backend.write(frame) };
+            let operation = Operation::Write(call.request);
+            let outcome = self.hook.before(&operation).and_then(|()| self.backend.write(frame));
+            self.conclude(&operation, outcome.map(|()| Some(call)))
         }
     }
 
     unsafe fn ioctl(&self, frame: &mut [u8]) -> Result<(), Fault> {
-        // SAFETY: the caller's contract covers both calls.
+        let driver = self.driver().id;
+        // SAFETY: the caller's contract covers every call.
         unsafe {
-            match decode::ioctl(frame, self.driver().id).map(|call| call.request) {
-                Ok(request) => {
-                    self.observe(Operation::Ioctl(request), || self.backend.ioctl(frame))
-                }
-                Err(_) => self.backend.ioctl(frame),
-            }
+            let Ok(Call { request, .. }) = decode::ioctl(frame, driver) else {
+                return self.backend.ioctl(frame);
+            };
+            let operation = Operation::Ioctl(request);
+            let outcome = self.hook.before(&operation).and_then(|()| self.backend.ioctl(frame));
+            self.conclude(&operation, outcome.map(|()| decode::ioctl(frame, driver).ok()))
         }
     }
 
@@ -170,7 +264,7 @@ unsafe impl<S: Syscalls, H: Hook> Syscalls for Hooked<'_, S, H> {
 
     fn share(&self) -> Result<Self, Error> {
         let shared = self.observe_system(Operation::Query("share"), || self.backend.share())?;
-        Ok(Self::new(shared, self.hook))
+        Ok(Self { backend: shared, ..*self })
     }
 
     fn mark_for_fork(&self, range: Range<usize>) -> Result<Option<ForkMark>, Error> {

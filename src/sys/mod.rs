@@ -4,10 +4,12 @@
 //! system calls; a native driver does so itself. Nothing above [`Syscalls`] knows which.
 
 mod hook;
+mod inject;
 #[cfg(feature = "linux")]
 pub mod linux;
 mod pages;
 mod registers;
+mod trace;
 
 use core::num::NonZeroU32;
 use core::ops::Range;
@@ -15,8 +17,10 @@ use core::ptr::NonNull;
 use core::time::Duration;
 
 pub use hook::{Hook, Hooked, Operation};
+pub use inject::{Injector, Kind, When};
 pub use pages::{Blocks, Contiguity, FastPages, PageKind, PageList, PageRequest, Pages, Placement};
 pub use registers::{Mmio, RegisterPage, Registers};
+pub use trace::Tracer;
 
 use crate::abi::DriverId;
 use crate::{Errno, Error, Fault, Gid};
@@ -64,8 +68,8 @@ pub unsafe trait Syscalls: Sync + Sized {
     ///
     /// # Safety
     ///
-    /// Every pointer in `frame` is valid for the length that goes with it, and what the command
-    /// does to memory and to other objects is the caller's to allow.
+    /// Every pointer in `frame` leads to as many initialised bytes as its length says, and what the
+    /// command does to memory and to other objects is the caller's to allow.
     unsafe fn write(&self, frame: &[u8]) -> Result<(), Fault>;
 
     /// Runs a command in `RDMA_VERBS_IOCTL` framing. The backend may write flags into `frame`.

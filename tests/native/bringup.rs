@@ -83,7 +83,7 @@ fn a_refused_or_hung_command_at_any_step_unwinds_the_earlier_ones() {
 fn running_out_of_memory_at_any_step_unwinds_the_earlier_ones() {
     let succeeds_with = |granted: &usize| {
         let platform = SimPlatform::new(&small());
-        platform.model(|card| card.host_mut().refuse_after(*granted));
+        platform.model(|card| card.refuse_memory_after(*granted));
         let Err(error) = SimCard::open_on(platform.clone(), &Profile::SMALLEST) else {
             return true;
         };
@@ -173,7 +173,8 @@ fn firmware_that_wants_to_be_told_is_told_to_answer_the_subnet_manager() {
     let variants = std::sync::Arc::new(std::sync::Mutex::new(Vec::new()));
     let seen = variants.clone();
     platform.model(|card| {
-        card.on_reply(move |command, reply| {
+        // SAFETY: the command that is made to succeed concerns no memory.
+        unsafe { card.unguarded() }.on_reply(move |command, reply| {
             if command.opcode == Opcode::MadDemux {
                 seen.lock().unwrap().push((command.opcode_modifier, command.input_modifier));
                 reply.status = Status::Ok;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mlx4::hw::command::{Opcode, Status};
 use mlx4::native::{Platform, Profile};
-use mlx4_sim::{Card, Options, SimHost, Verdict};
+use mlx4_sim::{Model, Options, Verdict};
 use uverbs::abi::{DeallocPd, DestroyCq, DestroyQp};
 use uverbs::sys::{PageRequest, Syscalls};
 use uverbs::{Access, Errno, Error};
@@ -15,7 +15,7 @@ use crate::rig::{
 };
 
 /// After `break_card`, the driver says `why`, and teardown frees everything with no command.
-fn assert_survives(break_card: fn(&mut Card<SimHost>), why: &str) {
+fn assert_survives(break_card: fn(&mut Model<'_>), why: &str) {
     let timeout = Duration::from_millis(20);
     let card = open(&Options {
         profile: Profile { command_timeout: timeout, ..Profile::SMALLEST },
@@ -46,12 +46,12 @@ fn assert_survives(break_card: fn(&mut Card<SimHost>), why: &str) {
 
 #[test]
 fn a_catastrophic_error_is_noticed() {
-    assert_survives(Card::fail_catastrophically, "catastrophic");
+    assert_survives(|card| card.fail_catastrophically(), "catastrophic");
 }
 
 #[test]
 fn removal_is_noticed() {
-    assert_survives(Card::remove, "removed");
+    assert_survives(|card| card.remove(), "removed");
 }
 
 #[test]
@@ -64,7 +64,7 @@ fn a_catastrophic_error_is_noticed_without_a_command() {
     let card = open(&small());
     let file = card.file().unwrap();
     assert!(!file.is_gone());
-    card.platform().model(Card::fail_catastrophically);
+    card.platform().model(|card| card.fail_catastrophically());
     assert!(file.is_gone());
 }
 
@@ -84,7 +84,7 @@ fn a_refused_creation_leaves_nothing_behind() {
         refuse(&card, Opcode::Sw2HwCq, 1, Status::ExceedsLimit);
         assert_eq!(errno(raw.cq(&memory, 10)), Errno::ENOMEM);
         for granted in [0, 1] {
-            card.platform().model(|card| card.host_mut().refuse_after(granted));
+            card.platform().model(|card| card.refuse_memory_after(granted));
             assert_eq!(errno(raw.cq(&memory, 10)), Errno::ENOMEM);
         }
     }

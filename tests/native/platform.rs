@@ -58,7 +58,9 @@ fn dma_reaches_a_page_only_while_it_is_mapped_and_only_as_it_was_mapped() {
     let page = platform.bus_run(readable, reading, readable.start).bus_address;
     let read_and_write = |address| {
         platform.model(|card| {
-            [card.host_mut().read(address, &mut [0; 2]), card.host_mut().write(address, &[1; 2])]
+            // SAFETY: no reference covers the memory.
+            let host = unsafe { card.unguarded() }.host_mut();
+            [host.read(address, &mut [0; 2]), host.write(address, &[1; 2])]
         })
     };
 
@@ -77,7 +79,7 @@ fn dma_reaches_a_page_only_while_it_is_mapped_and_only_as_it_was_mapped() {
 #[should_panic = "the card model recorded"]
 fn a_violation_cannot_be_overlooked() {
     let card = open(&small());
-    card.platform().fabric().bar_write(0, 0, 3, &[0]);
+    card.read_cq(1).unwrap_err();
 }
 
 #[test]

@@ -93,7 +93,7 @@ fn best_effort_settles_for_what_the_platform_has() {
     let context = context(&card);
     let pd = context.create_pd().unwrap();
     let allocate = |contiguity| {
-        card.platform().model(|card| card.host_mut().refuse_after(0));
+        card.platform().model(|card| card.refuse_memory_after(0));
         pd.allocate(Allocation::new(100).contiguous(contiguity), Access::LOCAL_WRITE).map(drop)
     };
     assert_eq!(allocate(Contiguity::BestEffort), Ok(()));

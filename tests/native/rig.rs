@@ -70,7 +70,7 @@ pub(crate) fn record(platform: &SimPlatform) -> impl Fn() -> Vec<Posted> + use<>
     let log = Arc::new(Mutex::new(Vec::new()));
     let writer = Arc::clone(&log);
     platform.model(|card| {
-        card.on_reply(move |command, _| {
+        card.watch_replies(move |command, _| {
             writer.lock().unwrap().push(Posted {
                 opcode: format!("{:?}", command.opcode),
                 opcode_modifier: command.opcode_modifier,

@@ -1,10 +1,10 @@
 //! What every case starts with, and the leak check that it ends with.
 
 use core::cell::Cell;
-use core::ops::Range;
+use core::ops::{Deref, Range};
 use core::ptr::NonNull;
 
-use uverbs::sys::{Hooked, Syscalls};
+use uverbs::sys::{Hook, Hooked, Syscalls};
 use uverbs::{Access, Context, Error, Memory, Pd, Provider, Region, RemoteRegion, Slot};
 
 use crate::pattern::Pattern;
@@ -19,7 +19,7 @@ macro_rules! case_list {
     ($driver:ty, $backend:ty; $($area:ident: [$($case:ident),* $(,)?]),* $(,)?) => {
         [$($($crate::Case::<$backend> {
             name: concat!(stringify!($area), "::", stringify!($case)),
-            body: |open| $crate::bench::run::<$driver, $backend>(open, |bench| $area::$case(bench)),
+            body: |trial| $crate::bench::run::<$driver, $backend>(trial, |bench| $area::$case(bench)),
         },)*)*].into_iter()
     };
 }
@@ -27,33 +27,87 @@ macro_rules! case_list {
 pub(crate) struct Bench<'c, P: Provider> {
     pub(crate) context: &'c Context<'c, P>,
     pub(crate) pd: Pd<'c, P>,
-    pub(crate) probe: &'c Probe,
+    pub(crate) probe: &'c Probe<'c>,
     /// Opens another file of the device, under the same probe.
     pub(crate) open: Open<'c, P::Backend>,
     /// The slots that the case leaves taken on purpose.
     pub(crate) slots_kept: &'c Cell<usize>,
 }
 
-type Probed<'p, D, S> = <D as Driver>::Provider<Hooked<'p, S, Probe>>;
+type Probed<'p, D, S> = <D as Driver>::Provider<Hooked<'p, S, Probe<'p>>>;
+
+/// How to run a case.
+pub(crate) struct Trial<'a, S> {
+    pub(crate) open: Open<'a, S>,
+    pub(crate) hook: &'a dyn Hook,
+    /// A call may fail that the case does not expect to. Only what is left of it then counts.
+    pub(crate) disturbed: bool,
+}
 
 pub(crate) fn run<D: Driver, S: Syscalls>(
-    open: Open<'_, S>,
+    Trial { open, hook, disturbed }: Trial<'_, S>,
     case: fn(&Bench<'_, Probed<'_, D, S>>) -> Outcome,
 ) -> Outcome {
-    let (probe, slots_kept) = (&Probe::default(), &Cell::new(0));
+    let (probe, slots_kept) = (&Probe::new(hook), &Cell::new(0));
     let open = &|| open().map(|file| Hooked::new(file, probe));
     let mut slots = [const { Slot::new() }; SLOTS];
-    let context = Context::open(open()?, &mut slots)?;
-    case(&Bench { context: &context, pd: context.create_pd()?, probe, open, slots_kept })?;
-    ensure!(context.slots_in_use() == slots_kept.get());
-    drop(context);
+    let mut aftermath = Ok(());
+    let mut attempt = || {
+        let context = Context::open(open()?, &mut slots)?;
+        let bench = Bench { context: &context, pd: context.create_pd()?, probe, open, slots_kept };
+        case(&bench).inspect_err(|_| aftermath = bench.check_recovery())?;
+        drop(bench);
+        ensure!(context.slots_in_use() == slots_kept.get());
+        Ok(())
+    };
+    let outcome = attempt();
+    if disturbed {
+        aftermath?
+    } else {
+        outcome?
+    }
     ensure!(probe.held() == 0);
     Ok(())
+}
+
+/// Memory to [`lend`]. It outlasts a region whose drop failed, and that so is still registered.
+pub(crate) struct Arena<'c, P: Provider> {
+    memory: Memory<'c>,
+    context: &'c Context<'c, P>,
+}
+
+impl<'c, P: Provider> Deref for Arena<'c, P> {
+    type Target = Memory<'c>;
+
+    fn deref(&self) -> &Memory<'c> {
+        &self.memory
+    }
+}
+
+impl<P: Provider> Drop for Arena<'_, P> {
+    fn drop(&mut self) {
+        // One call may be made to fail by the case, and one by whoever runs it.
+        let _ = self.context.sweep().or_else(|_| self.context.sweep());
+    }
 }
 
 impl<'c, P: Testable> Bench<'c, P> {
     pub(crate) fn page_size(&self) -> usize {
         self.context.backend().page_size()
+    }
+
+    pub(crate) fn arena(&self, len: usize) -> Outcome<Arena<'c, P>> {
+        Ok(Arena { memory: self.context.allocate(len)?, context: self.context })
+    }
+
+    /// After a case has failed: checks that its context still works, unless the device is gone.
+    fn check_recovery(&self) -> Outcome {
+        self.probe.disarm();
+        // What a queue that could not be destroyed still holds must stay.
+        let _ = self.context.sweep();
+        let next = || Self::check_reachable(&self.pd.allocate(64, Access::READ_WRITE)?, 1);
+        next()
+            .or_else(|failure| if self.context.backend().is_gone() { Ok(()) } else { Err(failure) })
     }
 
     /// A region of `len` bytes that holds `pattern`.

@@ -30,7 +30,9 @@ pub use check::{Cause, Failure, Outcome};
 pub use driver::{Driver, Link, Testable};
 pub use loopback::Mlx4Driver;
 use uverbs::Error;
-use uverbs::sys::Syscalls;
+use uverbs::sys::{Hook, Syscalls};
+
+use crate::bench::Trial;
 
 /// Opens a new file of the device under test.
 pub type Open<'a, S> = &'a dyn Fn() -> Result<S, Error>;
@@ -39,7 +41,7 @@ pub type Open<'a, S> = &'a dyn Fn() -> Result<S, Error>;
 pub struct Case<S> {
     /// Its area and name, such as `rebase::scattered_pages_at_iova_zero`.
     pub name: &'static str,
-    body: fn(Open<'_, S>) -> Outcome,
+    body: fn(Trial<'_, S>) -> Outcome,
 }
 
 impl<S> Case<S> {
@@ -49,7 +51,24 @@ impl<S> Case<S> {
     ///
     /// The first check that failed.
     pub fn run(&self, open: Open<'_, S>) -> Outcome {
-        (self.body)(open)
+        (self.body)(Trial { open, hook: &(), disturbed: false })
+    }
+
+    /// Runs it while one call fails, through `hook` or further down. The case itself may then fail,
+    /// but its context must still move bytes, and no page, mapping or fork mark may be left.
+    /// [`Injector::sweep`](uverbs::sys::Injector::sweep) does this for every call in turn.
+    ///
+    /// # Errors
+    ///
+    /// The first of those checks that failed.
+    pub fn survive(&self, open: Open<'_, S>, hook: &dyn Hook) -> Outcome {
+        (self.body)(Trial { open, hook, disturbed: true })
+    }
+
+    /// Whether it is fit for a machine that others use: it takes no huge pages and no traffic
+    /// that is not its own.
+    pub fn is_unobtrusive(&self) -> bool {
+        !["contiguous::", "huge_pages"].iter().any(|part| self.name.contains(part))
     }
 }
 

@@ -1,21 +1,17 @@
 //! Counts the calls through the seam, and fails the ones that a case picks.
 
-use core::ops::Range;
-
 use spin::Mutex;
-use uverbs::command::Verb;
-use uverbs::sys::{Hook, Operation};
+use uverbs::command::{Reply, Verb};
+use uverbs::sys::{Hook, Injector, Operation, When};
 use uverbs::{Errno, Fault};
 
-#[derive(Default)]
-pub(crate) struct Probe(Mutex<State>);
-
-#[derive(Default)]
-struct State {
-    counts: Counts,
+pub(crate) struct Probe<'a> {
+    /// The hook of whoever runs the case.
+    outer: &'a dyn Hook,
+    faults: Injector,
+    counts: Mutex<Counts>,
     /// Pages, mappings and fork marks that have not been given back.
-    held: isize,
-    injection: Option<Injection>,
+    held: Mutex<isize>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,74 +21,55 @@ pub(crate) struct Counts {
     pub(crate) commands: u32,
 }
 
-struct Injection {
-    /// The calls that count; all if `None`.
-    verb: Option<Verb>,
-    seen: u32,
-    failing: Range<u32>,
-    errno: Errno,
-}
+impl<'a> Probe<'a> {
+    pub(crate) fn new(outer: &'a dyn Hook) -> Self {
+        Self { outer, faults: Injector::new(), counts: Mutex::default(), held: Mutex::new(0) }
+    }
 
-impl Probe {
     /// What passed the seam since the last time this was asked.
     pub(crate) fn take_counts(&self) -> Counts {
-        core::mem::take(&mut self.0.lock().counts)
+        core::mem::take(&mut self.counts.lock())
     }
 
     pub(crate) fn held(&self) -> isize {
-        self.0.lock().held
+        *self.held.lock()
     }
 
     /// Fails the next `times` commands of this kind.
     pub(crate) fn fail(&self, verb: Verb, times: u32, errno: Errno) {
-        self.0.lock().injection =
-            Some(Injection { verb: Some(verb), seen: 0, failing: 0..times, errno });
+        self.faults.fail_only(verb, When::next(times.into()), errno);
     }
 
     /// Lets `passing` calls of any kind through, and fails the one after.
     pub(crate) fn fail_after(&self, passing: u32, errno: Errno) {
-        self.0.lock().injection =
-            Some(Injection { verb: None, seen: 0, failing: passing..passing + 1, errno });
+        self.faults.fail(When::after(passing.into()), errno);
     }
 
     /// Stops failing calls, and says whether it had failed any.
     pub(crate) fn disarm(&self) -> bool {
-        self.0
-            .lock()
-            .injection
-            .take()
-            .is_some_and(|injection| injection.seen > injection.failing.start)
+        self.faults.disarm() != 0
     }
 }
 
-impl Hook for Probe {
+impl Hook for Probe<'_> {
     fn before(&self, operation: &Operation) -> Result<(), Fault> {
-        let verb = operation.request().map(|request| request.verb());
-        let State { counts, injection, .. } = &mut *self.0.lock();
+        let mut counts = self.counts.lock();
         counts.calls += 1;
-        counts.commands += u32::from(verb.is_some());
-        match injection {
-            Some(injection) if injection.verb.is_none() || injection.verb == verb => {
-                injection.seen += 1;
-                if injection.failing.contains(&(injection.seen - 1)) {
-                    Err(injection.errno.into())
-                } else {
-                    Ok(())
-                }
-            }
-            _ => Ok(()),
-        }
+        counts.commands += u32::from(operation.request().is_some());
+        self.faults.before(operation).and_then(|()| self.outer.before(operation))
     }
 
-    fn after(&self, operation: &Operation, failure: Option<Fault>) {
+    fn after(&self, operation: &Operation, outcome: Result<Option<&Reply>, Fault>) {
         let acquires = matches!(
             operation,
             Operation::Map(_) | Operation::Allocate(_) | Operation::MarkForFork { .. }
         );
-        self.0.lock().held += isize::from(acquires && failure.is_none());
+        *self.held.lock() += isize::from(acquires && outcome.is_ok());
+        self.outer.after(operation, outcome);
     }
 
     fn released(&self) {
-        self.0.lock().held -= 1;
+        *self.held.lock() -= 1;
+        self.outer.released();
     }
 }

@@ -3,6 +3,8 @@
 //! Unless an opcode says otherwise, the input modifier is the index of its object or the number
 //! of its port, and its layout travels in a mailbox.
 
+pub use super::message::{Command, Reply};
+
 /// The size and alignment of a mailbox.
 pub const MAILBOX_SIZE: usize = 4096;
 /// The opcode modifier of `Hw2SwMpt`, `Hw2SwEq`, `Hw2SwCq` and `Hw2SwSrq` that asks for no output.

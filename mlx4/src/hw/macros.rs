@@ -35,6 +35,7 @@ macro_rules! layout {
             pub const ZERO: Self = zerocopy::transmute!([0u8; $size]);
         }
 
+        uverbs::show_fields!($name { $($field),* });
         static_assertions::const_assert_eq!(size_of::<$name>(), $size);
         $(static_assertions::const_assert_eq!(core::mem::offset_of!($name, $field), $offset);)*
     )*};

@@ -15,6 +15,7 @@ pub mod eq;
 pub mod firmware;
 pub mod icm;
 pub mod mad;
+mod message;
 pub mod mpt;
 pub mod port;
 pub mod qp;

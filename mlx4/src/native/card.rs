@@ -22,7 +22,7 @@ const PORT_POLL: Duration = Duration::from_millis(10);
 /// Its files may be used from any number of threads. Commands take turns on a spin lock; the data
 /// path takes no lock.
 pub struct Card<'slots, P: Platform> {
-    shared: Shared<P>,
+    pub(super) shared: Shared<P>,
     slots: PhantomData<&'slots mut [Slot]>,
 }
 

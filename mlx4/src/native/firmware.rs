@@ -5,14 +5,15 @@ use core::time::Duration;
 
 use uverbs::sys::Registers;
 use uverbs::{Errno, Fault};
-use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
+use zerocopy::{FromBytes, IntoBytes, transmute};
 
-use super::Platform;
 use super::dma::Area;
 use super::pci::{self, Function};
+use super::{Platform, Verdict};
 use crate::barrier;
 use crate::hw::U32;
-use crate::hw::command::{MAILBOX_SIZE, Opcode, Status};
+pub(super) use crate::hw::command::Command;
+use crate::hw::command::{MAILBOX_SIZE, Opcode, Reply, Status};
 use crate::hw::registers::{HCR, Hcr};
 
 /// The input mailbox, then the output mailbox.
@@ -24,34 +25,6 @@ const POLL_TOKEN: u16 = 0xffff;
 
 const CATASTROPHE: &str = "the card reported a catastrophic error or was removed; open it again";
 const TIMED_OUT: &str = "a firmware command timed out and the card was reset; open it again";
-
-/// A firmware command.
-#[derive(Clone, Copy)]
-pub(super) struct Command<'a> {
-    opcode: Opcode,
-    opcode_modifier: u8,
-    input_modifier: u32,
-    immediate: u64,
-    mailbox: &'a [u8],
-}
-
-impl<'a> Command<'a> {
-    pub(super) fn new(opcode: Opcode, input_modifier: u32) -> Self {
-        Self { opcode, opcode_modifier: 0, input_modifier, immediate: 0, mailbox: &[] }
-    }
-
-    pub(super) fn variant(self, opcode_modifier: u8) -> Self {
-        Self { opcode_modifier, ..self }
-    }
-
-    pub(super) fn immediate(self, immediate: u64) -> Self {
-        Self { immediate, ..self }
-    }
-
-    pub(super) fn mailbox(self, input: &'a (impl IntoBytes + Immutable + ?Sized)) -> Self {
-        Self { mailbox: input.as_bytes(), ..self }
-    }
-}
 
 /// The command interface. It runs one command at a time, and polls for its end.
 pub(super) struct Firmware<R> {
@@ -73,7 +46,7 @@ impl<R: Registers> Firmware<R> {
 
     /// Runs a command, and returns its immediate result.
     pub(super) fn run(&mut self, platform: &impl Platform, command: Command) -> Result<u64, Fault> {
-        self.execute(platform, command, None)
+        self.execute(platform, command.numbered(), &mut [])
     }
 
     /// Runs a command, and returns its output mailbox.
@@ -83,7 +56,7 @@ impl<R: Registers> Firmware<R> {
         command: Command,
     ) -> Result<T, Fault> {
         let mut output = T::new_zeroed();
-        self.execute(platform, command, Some(output.as_mut_bytes()))?;
+        self.execute(platform, command.numbered(), output.as_mut_bytes())?;
         Ok(output)
     }
 
@@ -114,38 +87,62 @@ impl<R: Registers> Firmware<R> {
         self.error_buffer.as_ref().is_some_and(|buffer| unsafe { buffer.read32(0) } != 0)
     }
 
-    fn execute(
+    /// Runs a command between the platform's hooks. It has an output mailbox unless `output` is empty.
+    pub(super) fn execute(
         &mut self,
         platform: &impl Platform,
-        command: Command,
-        output: Option<&mut [u8]>,
+        command: Command<u16>,
+        output: &mut [u8],
     ) -> Result<u64, Fault> {
         self.check_health(platform)?;
+        let Some(known) = Opcode::from_raw(command.opcode).map(|code| command.with_opcode(code))
+        else {
+            return self.exchange(platform, command, output);
+        };
+        let verdict = platform.before_command(&known);
+        let immediate = match verdict.refusal() {
+            Some(status) => check_status(status as u8).map(|()| 0),
+            None if verdict == Verdict::Hang => {
+                // As if it were posted, so that the last command's end is not taken for its own.
+                self.toggle = !self.toggle;
+                self.wait(platform).map(|_| 0)
+            }
+            None => self.exchange(platform, command, output),
+        };
+        let mut outcome = immediate.map(|immediate| Reply { immediate, mailbox: output });
+        platform.after_command(&known, &mut outcome);
+        outcome.map(|reply| reply.immediate)
+    }
+
+    fn exchange(
+        &mut self,
+        platform: &impl Platform,
+        command: Command<u16>,
+        output: &mut [u8],
+    ) -> Result<u64, Fault> {
         let mailboxes = self.mailboxes.addresses().start;
         let mut hcr = Hcr::ZERO;
-        hcr.input = command.immediate.into();
+        hcr.input = command.input.into();
         if !command.mailbox.is_empty() {
             let (inbox, _) = self.mailbox_bytes()?;
             inbox.fill(0);
             inbox.iter_mut().zip(command.mailbox).for_each(|(to, from)| *to = *from);
             hcr.input = self.mailboxes.pin.bus_address(platform, mailboxes).into();
         }
-        if output.is_some() {
+        if !output.is_empty() {
             self.mailbox_bytes()?.1.fill(0);
             hcr.output = self.mailboxes.pin.bus_address(platform, mailboxes + MAILBOX_SIZE).into();
         }
         hcr.input_modifier = command.input_modifier.into();
-        hcr.set_opcode(command.opcode as u16);
+        hcr.set_opcode(command.opcode);
         hcr.set_opcode_modifier(command.opcode_modifier);
 
         self.post(hcr);
         let hcr = self.wait(platform)?;
-        if let Some(status) = NonZeroU8::new(hcr.status()) {
-            return Err(Fault { firmware_status: Some(status), ..errno(status.get()).into() });
-        }
+        check_status(hcr.status())?;
         let (_, outbox) = self.mailbox_bytes()?;
-        output.unwrap_or_default().iter_mut().zip(outbox).for_each(|(to, from)| *to = *from);
-        Ok(hcr.output.get())
+        output.iter_mut().zip(outbox).for_each(|(to, from)| *to = *from);
+        Ok(if output.is_empty() { hcr.output.get() } else { 0 })
     }
 
     fn mailbox_bytes(&mut self) -> Result<(&mut [u8], &mut [u8]), Errno> {
@@ -183,6 +180,11 @@ impl<R: Registers> Firmware<R> {
         hcr.output = transmute!([word(output), word(output + size_of::<U32>())]);
         Ok(hcr)
     }
+}
+
+fn check_status(status: u8) -> Result<(), Fault> {
+    let firmware_status = NonZeroU8::new(status);
+    firmware_status.map_or(Ok(()), |_| Err(Fault { firmware_status, ..errno(status).into() }))
 }
 
 /// What Linux makes of a status.

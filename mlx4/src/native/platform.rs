@@ -7,6 +7,9 @@ use core::time::Duration;
 use uverbs::Fault;
 use uverbs::sys::Registers;
 
+use super::Verdict;
+use crate::hw::command::{Command, Reply};
+
 /// One PCI function, memory that it can reach, and a clock. This is all that a new OS must write.
 ///
 /// # Safety
@@ -118,6 +121,17 @@ pub unsafe trait Platform: Sync {
         while self.now() < end {
             self.relax();
         }
+    }
+
+    /// Decides the fate of a firmware command. For [`Hooked`](super::Hooked); a port leaves it out.
+    fn before_command(&self, command: &Command<'_>) -> Verdict {
+        let _ = command;
+        Verdict::Run
+    }
+
+    /// Sees how a firmware command ended. For [`Hooked`](super::Hooked); a port leaves it out.
+    fn after_command(&self, command: &Command<'_>, outcome: &mut Result<Reply<'_>, Fault>) {
+        let _ = (command, outcome);
     }
 }
 

@@ -249,6 +249,10 @@ impl Table {
         self.slot(handle).object
     }
 
+    pub(super) fn in_use(&self) -> usize {
+        self.slots.iter().filter(|slot| !matches!(slot.object, Object::Free)).count()
+    }
+
     pub(super) fn has_dependents(&self, handle: u32) -> bool {
         self.slot(handle).dependents != 0
     }

@@ -26,7 +26,7 @@ pub(super) fn a_write_lands_at_its_offset<P: Testable>(bench: &Bench<'_, P>) -> 
 }
 
 pub(super) fn the_page_offset_must_match<P: Testable>(bench: &Bench<'_, P>) -> Outcome {
-    let arena = bench.context.allocate(2 * bench.page_size())?;
+    let arena = bench.arena(2 * bench.page_size())?;
     // SAFETY: the arena is left alone until the region is gone.
     let memory = unsafe { lend(&arena, 0x123..bench.page_size() + 0x200) }?;
     bench.probe.take_counts();
@@ -64,7 +64,7 @@ fn check_translation<'c, P: Testable>(
 pub(super) fn scattered_pages_at_iova_zero<P: Testable>(bench: &Bench<'_, P>) -> Outcome {
     const PAGES: usize = 300;
     let page = bench.page_size();
-    let arena = bench.context.allocate(PAGES * page)?;
+    let arena = bench.arena(PAGES * page)?;
     let mut scratch = bench.pd.allocate(32, Access::READ_WRITE)?;
     P::with_link(&bench.pd, &mut |link| {
         for index in 0..PAGES {
@@ -114,7 +114,7 @@ pub(super) fn allocated_memory_keeps_huge_pages<P: Testable>(bench: &Bench<'_, P
 pub(super) fn a_failure_at_any_step_returns_the_memory<P: Testable>(
     bench: &Bench<'_, P>,
 ) -> Outcome {
-    let arena = bench.context.allocate(bench.page_size())?;
+    let arena = bench.arena(bench.page_size())?;
     // SAFETY: the arena is left alone until the region is gone.
     let mut memory = unsafe { lend(&arena, 0..bench.page_size()) }?;
     let held = bench.probe.held();

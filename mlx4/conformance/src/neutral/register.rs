@@ -8,7 +8,7 @@ use crate::{Outcome, Testable};
 
 pub(super) fn bytes_move_both_ways<P: Testable>(bench: &Bench<'_, P>) -> Outcome {
     let page = bench.page_size();
-    let arena = bench.context.allocate(4 * page)?;
+    let arena = bench.arena(4 * page)?;
     // Both ends are off a page boundary.
     let range = 123..3 * page + 45;
     // SAFETY: the arena is left alone until the region is gone.
@@ -69,7 +69,7 @@ pub(super) fn missing_rights_are_refused<P: Testable>(bench: &Bench<'_, P>) -> O
 }
 
 pub(super) fn a_byte_past_either_end_is_refused<P: Testable>(bench: &Bench<'_, P>) -> Outcome {
-    let arena = bench.context.allocate(256)?;
+    let arena = bench.arena(256)?;
     // SAFETY: the arena is left alone until the region is gone.
     let region = bench.pd.register(unsafe { lend(&arena, 64..128) }?, Access::READ_WRITE)?;
     refused!(region.remote().slice(1..65), Error::OutOfBounds { .. });

@@ -110,7 +110,7 @@ pub(super) fn a_rebased_region_keeps_its_iova<P: Testable>(bench: &Bench<'_, P>)
 
 pub(super) fn bad_changes_cost_no_call<P: Testable>(bench: &Bench<'_, P>) -> Outcome {
     let mut region = bench.pd.allocate(64, Access::READ_WRITE)?;
-    let arena = bench.context.allocate(bench.page_size())?;
+    let arena = bench.arena(bench.page_size())?;
     // SAFETY: the arena is left alone until the region is gone.
     let read_only = bench
         .pd
@@ -179,7 +179,7 @@ pub(super) fn replace_revokes_the_old_key<P: Testable>(bench: &Bench<'_, P>) -> 
 
 pub(super) fn replace_fails_whole<P: Testable>(bench: &Bench<'_, P>) -> Outcome {
     let mut region = bench.pd.allocate(64, Access::READ_WRITE)?;
-    let (remote, arena) = (region.remote(), bench.context.allocate(bench.page_size())?);
+    let (remote, arena) = (region.remote(), bench.arena(bench.page_size())?);
     for passing in 0.. {
         // SAFETY: the arena is left alone until the region is gone.
         let change =

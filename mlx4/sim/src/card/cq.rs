@@ -77,7 +77,12 @@ impl<H: Host> Card<H> {
     }
 
     #[inline]
-    fn push_completion(&mut self, cqn: u32, mut cqe: Cqe, solicited: bool) -> Result<(), Fault> {
+    pub(super) fn push_completion(
+        &mut self,
+        cqn: u32,
+        mut cqe: Cqe,
+        solicited: bool,
+    ) -> Result<(), Fault> {
         let missing = Violation::NoSuchQueue { table: Table::Cq, number: cqn };
         let cq = self.chip.cqs.get_mut(&cqn).ok_or_else(|| self.bus.flag(missing))?;
         if cq.context.status() == CqContext::OVERRUN {

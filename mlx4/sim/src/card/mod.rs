@@ -22,6 +22,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use mlx4::hw::command::Opcode;
+use mlx4::hw::cqe::Cqe;
+use mlx4::hw::eq::Eqe;
 use mlx4::hw::icm::InitHca;
 use mlx4::hw::port::TrafficCounter;
 use mlx4::hw::registers::Hcr;
@@ -163,6 +165,17 @@ impl<H: Host> Card<H> {
         &self.counters
     }
 
+    /// How many keys, queues and steering rules the card holds. It scans the MPT.
+    pub fn objects(&mut self) -> usize {
+        if !self.is_working() {
+            return 0;
+        }
+        let keys =
+            (0..self.mpt_table().entries).filter_map(|slot| self.entry_at(slot as u32)).count();
+        let Chip { eqs, cqs, srqs, qps, steering, .. } = &self.chip;
+        keys + eqs.len() + cqs.len() + srqs.len() + qps.len() + steering.rules.len()
+    }
+
     /// Shows each firmware command to `hook`, which decides its fate. Replaces the last such hook.
     pub fn on_command(&mut self, hook: impl FnMut(&Command) -> Verdict + Send + 'static) {
         self.hooks.command = Some(Box::new(hook));
@@ -171,6 +184,19 @@ impl<H: Host> Card<H> {
     /// Shows each reply to `hook`, which may change it. Replaces the last such hook.
     pub fn on_reply(&mut self, hook: impl FnMut(&Command, &mut Reply) + Send + 'static) {
         self.hooks.reply = Some(Box::new(hook));
+    }
+
+    /// Adds `cqe` to a completion queue, whatever it says, if there is such a queue and it has room.
+    pub fn forge_completion(&mut self, cqn: u32, mut cqe: Cqe) {
+        cqe.owner_opcode &= !Cqe::OWNER;
+        _ = self.push_completion(cqn, cqe, false);
+    }
+
+    /// Adds `eqe` to each event queue that has room, whatever it says.
+    pub fn forge_event(&mut self, eqe: Eqe) {
+        for eqn in Vec::from_iter(self.chip.eqs.keys().copied()) {
+            _ = self.push_event(eqn, eqe);
+        }
     }
 
     /// A PCI reset: the card is as it was at power-on.

@@ -111,6 +111,10 @@ impl Qps {
         })
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.by_index.len()
+    }
+
     pub(crate) fn insert(&mut self, qpn: u32, qp: Qp) {
         self.by_index.insert(qpn & self.index_mask, Box::new(qp));
     }

@@ -3,7 +3,7 @@
 use mlx4::hw::command::{Opcode, Status};
 use mlx4::hw::mpt::{Mpt, MptFlags};
 
-use super::{Outcome, done, ensure, output};
+use super::{Outcome, done, ensure, hand_back, output};
 use crate::card::Card;
 use crate::card::keys::Entry;
 use crate::{Command, Host, Table, Violation};
@@ -40,6 +40,6 @@ impl<H: Host> Card<H> {
         self.unbind(&mut entry.mpt)?;
         entry.mpt.set_status(Mpt::SOFTWARE_OWNED);
         self.store_entry(&entry)?;
-        command.hand_back(&entry.mpt)
+        hand_back(command, &entry.mpt)
     }
 }

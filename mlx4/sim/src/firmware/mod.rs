@@ -17,7 +17,7 @@ use mlx4::hw::mpt::Mpt;
 use mlx4::hw::qp::QpMailbox;
 use mlx4::hw::registers::Hcr;
 use mlx4::hw::srq::SrqContext;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{Immutable, IntoBytes};
 
 pub(crate) use self::boot::{Boot, Phase};
 use crate::card::bus::Fault;
@@ -60,15 +60,9 @@ fn ensure(condition: bool, status: Status) -> Result<(), Status> {
     if condition { Ok(()) } else { Err(status) }
 }
 
-impl Command<'_> {
-    fn layout<T: FromBytes>(&self) -> Result<T, Status> {
-        Ok(T::read_from_prefix(self.mailbox).map_err(|_| Status::BadParameter)?.0)
-    }
-
-    /// The reply of a command that takes an object back from the card.
-    fn hand_back<T: IntoBytes + Immutable>(&self, context: &T) -> Outcome {
-        if self.opcode_modifier == NO_OUTPUT { done() } else { output(context) }
-    }
+/// The reply of a command that takes an object back from the card.
+fn hand_back<T: IntoBytes + Immutable>(command: &Command, context: &T) -> Outcome {
+    if command.opcode_modifier == NO_OUTPUT { done() } else { output(context) }
 }
 
 /// How much of its input mailbox a command reads.
@@ -145,10 +139,10 @@ impl<H: Host> Card<H> {
             mailbox: &mailbox,
         };
         let verdict = self.hooks.command.as_mut().map_or(Verdict::Run, |hook| hook(&command));
-        let mut reply = match verdict {
-            Verdict::Run => self.dispatch(&command).unwrap_or_else(Reply::with_status),
-            Verdict::Fail(status) => Reply::with_status(status),
-            Verdict::Hang => return Ok(None),
+        let mut reply = match verdict.refusal() {
+            Some(status) => Reply::with_status(status),
+            None if verdict == Verdict::Hang => return Ok(None),
+            None => self.dispatch(&command).unwrap_or_else(Reply::with_status),
         };
         if let Some(hook) = &mut self.hooks.reply {
             hook(&command, &mut reply);

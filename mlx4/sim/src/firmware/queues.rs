@@ -10,7 +10,7 @@ use mlx4::hw::srq::SrqContext;
 use mlx4::hw::uar::{CqRecord, ReceiveRecord};
 use mlx4::hw::wqe::SIZE_UNIT;
 
-use super::{Outcome, done, ensure, output};
+use super::{Outcome, done, ensure, hand_back, output};
 use crate::card::Card;
 use crate::card::bus::Ring;
 use crate::card::cq::Cq;
@@ -62,7 +62,7 @@ impl<H: Host> Card<H> {
         }
         self.chip.eqs.remove(&eqn);
         self.chip.event_routes.retain(|_, routed| *routed != eqn);
-        command.hand_back(&context)
+        hand_back(command, &context)
     }
 
     pub(super) fn create_cq(&mut self, command: &Command) -> Outcome {
@@ -108,7 +108,7 @@ impl<H: Host> Card<H> {
             return output(&context);
         }
         self.chip.cqs.remove(&cqn);
-        command.hand_back(&context)
+        hand_back(command, &context)
     }
 
     pub(super) fn create_srq(&mut self, command: &Command) -> Outcome {
@@ -142,6 +142,6 @@ impl<H: Host> Card<H> {
             return output(&context);
         }
         self.chip.srqs.remove(&srqn);
-        command.hand_back(&context)
+        hand_back(command, &context)
     }
 }

@@ -16,6 +16,8 @@ use crate::{DmaFault, Host};
 const CONTIGUOUS_BUS: u64 = 1 << 60;
 /// The same for scattered pages, which also swap places with their neighbour.
 const SCATTERED_BUS: u64 = 1 << 61;
+/// The size from which an allocation is padded.
+const EXACT_BELOW: usize = 1 << 18;
 
 /// The memory of an in-process machine. DMA outside what is mapped faults.
 pub struct SimHost {
@@ -25,7 +27,7 @@ pub struct SimHost {
     allocations: BTreeMap<usize, Allocation>,
     /// By their bus address, in pages.
     mapped: FxHashMap<u64, MappedPage>,
-    requests_until_refusal: Option<usize>,
+    pub(super) requests_until_refusal: Option<usize>,
 }
 
 struct Allocation {
@@ -72,11 +74,6 @@ impl SimHost {
         self.mapped.len()
     }
 
-    /// Grants `count` more requests to allocate or to map, and refuses the one after with `ENOMEM`.
-    pub fn refuse_after(&mut self, count: usize) {
-        self.requests_until_refusal = Some(count);
-    }
-
     fn admit_request(&mut self) -> Result<(), Errno> {
         let Some(left) = self.requests_until_refusal else { return Ok(()) };
         self.requests_until_refusal = left.checked_sub(1);
@@ -86,8 +83,13 @@ impl SimHost {
     pub(super) fn allocate(&mut self, layout: Layout, contiguous: bool) -> Option<NonNull<u8>> {
         self.admit_request().ok()?;
         // Asked for no alignment, the allocator hands out untouched pages and need not clear them.
-        let padded = Layout::array::<u8>(layout.size().checked_add(layout.align())?).ok()?;
-        // SAFETY: the size is at least the alignment, which is not zero.
+        // Small blocks are exact instead, so that a sanitizer sees an access just past a ring.
+        let padded = if (1..EXACT_BELOW).contains(&layout.size()) {
+            layout
+        } else {
+            Layout::array::<u8>(layout.size().checked_add(layout.align())?).ok()?
+        };
+        // SAFETY: the size is not zero.
         let block = NonNull::new(unsafe { alloc::alloc_zeroed(padded) })?;
         // SAFETY: the padding has room for any alignment.
         let start = unsafe { block.add(block.align_offset(layout.align())) };

@@ -9,7 +9,7 @@ use mlx4::native::{BusRun, DmaRange, Platform, Window};
 use mlx4::uverbs::sys::Registers;
 use mlx4::uverbs::{Errno, Fault};
 
-use super::{Options, SimHost};
+use super::{Model, Options, SimHost};
 use crate::{BAR_SIZES, Card, Fabric};
 
 /// How much time passes in one turn of a wait loop: with nothing to wait for, and at most.
@@ -56,14 +56,23 @@ impl SimPlatform {
         Self { card, ..machine }
     }
 
-    /// The fabric, to step it or to move its clock. The driver waits while the guard lives.
-    pub fn fabric(&self) -> MutexGuard<'_, Fabric<SimHost>> {
+    /// Looks at, or interferes with, this machine's card. `visit` must not call the driver.
+    pub fn model<T>(&self, visit: impl FnOnce(&mut Model<'_>) -> T) -> T {
+        self.card(|card| visit(&mut Model(card)))
+    }
+
+    /// Executes all the work that is ready, on every card of the fabric. [`Platform::relax`] executes
+    /// one request, and [`Platform::delay`] moves the clock.
+    pub fn run(&self) {
+        self.fabric().run();
+    }
+
+    fn fabric(&self) -> MutexGuard<'_, Fabric<SimHost>> {
         // A failed test must still be able to shut its card down.
         self.fabric.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Looks at, or interferes with, this machine's card. `visit` must not call the driver.
-    pub fn model<T>(&self, visit: impl FnOnce(&mut Card<SimHost>) -> T) -> T {
+    fn card<T>(&self, visit: impl FnOnce(&mut Card<SimHost>) -> T) -> T {
         visit(self.fabric().card_mut(self.card))
     }
 }
@@ -95,25 +104,25 @@ unsafe impl Platform for SimPlatform {
     }
 
     fn allocate(&self, layout: Layout, contiguous: bool) -> Result<NonNull<u8>, Fault> {
-        self.model(|card| card.host_mut().allocate(layout, contiguous)).ok_or(Errno::ENOMEM.into())
+        self.card(|card| card.host_mut().allocate(layout, contiguous)).ok_or(Errno::ENOMEM.into())
     }
 
     unsafe fn free(&self, memory: NonNull<[u8]>) {
-        self.model(|card| card.host_mut().free(memory));
+        self.card(|card| card.host_mut().free(memory));
     }
 
     unsafe fn map_dma(&self, range: DmaRange) -> Result<u64, Fault> {
         // SAFETY: the caller's contract.
-        self.model(|card| unsafe { card.host_mut().map(range) })?;
+        self.card(|card| unsafe { card.host_mut().map(range) })?;
         Ok(0)
     }
 
     unsafe fn unmap_dma(&self, range: DmaRange, _: u64) {
-        self.model(|card| card.host_mut().unmap(range));
+        self.card(|card| card.host_mut().unmap(range));
     }
 
     fn bus_run(&self, _: DmaRange, _: u64, address: usize) -> BusRun {
-        self.model(|card| card.host().bus_run(address))
+        self.card(|card| card.host().bus_run(address))
     }
 
     fn now(&self) -> Duration {

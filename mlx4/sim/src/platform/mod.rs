@@ -2,6 +2,7 @@
 
 mod host;
 mod machine;
+mod model;
 
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
@@ -11,6 +12,7 @@ pub use host::SimHost;
 pub use machine::{SimPlatform, SimRegisters};
 use mlx4::native::{Card, Profile, Slot};
 use mlx4::uverbs::Error;
+pub use model::Model;
 
 use crate::{Config, Execution};
 
@@ -140,7 +142,7 @@ impl Drop for SimCard {
             ManuallyDrop::drop(&mut self.card);
             drop(Box::from_raw(self.slots.as_ptr()));
         }
-        let violations = platform.model(crate::Card::take_violations);
+        let violations = platform.model(|card| card.take_violations());
         assert!(
             violations.is_empty() || std::thread::panicking(),
             "the card model recorded {violations:#?}"
