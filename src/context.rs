@@ -3,12 +3,14 @@
 use spin::Mutex;
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::abi::{GetContext, QueryDevice, QueryDeviceReply, QueryPort};
+use crate::abi::{
+    GetContext, QueryDevice, QueryDeviceEx, QueryDeviceExReply, QueryDeviceReply, QueryPort,
+};
 use crate::command::{Channel, Command, Neutral, Private, PrivateReply, PrivateRequest};
 use crate::mr::Identity;
 use crate::sys::Syscalls;
 use crate::table::{Lease, Slot, Table};
-use crate::{Errno, Error, Gid, Port, Provider, Role};
+use crate::{Errno, Error, Gid, NextHop, Port, Provider, Role};
 
 /// An open device, from which protection domains, regions and queues are made.
 ///
@@ -86,6 +88,19 @@ impl<'s, P: Provider> Context<'s, P> {
         &self.device
     }
 
+    /// Queries the limits that [`device`](Self::device) lacks, and the driver's own.
+    ///
+    /// # Errors
+    ///
+    /// A failed command.
+    pub fn device_ex(&self) -> Result<(QueryDeviceExReply, PrivateReply<P, QueryDeviceEx>), Error>
+    where
+        P: Private<QueryDeviceEx>,
+    {
+        // SAFETY: a query changes nothing.
+        unsafe { self.execute_private(&QueryDeviceEx::default(), &FromZeros::new_zeroed()) }
+    }
+
     /// Queries a port. They count from 1.
     ///
     /// # Errors
@@ -115,6 +130,34 @@ impl<'s, P: Provider> Context<'s, P> {
         self.backend()
             .gid(port, index)
             .map_err(|fault| Error::System { action: "read a GID", fault })
+    }
+
+    /// Reads an entry of a port's partition table.
+    ///
+    /// # Errors
+    ///
+    /// As for [`gid`](Self::gid).
+    pub fn pkey(&self, port: u8, index: u16) -> Result<u16, Error> {
+        self.check_port(port)?;
+        self.backend()
+            .pkey(port, index)
+            .map_err(|fault| Error::System { action: "read a P_Key", fault })
+    }
+
+    /// Finds the MAC and the VLAN by which a RoCE port's GID reaches `peer`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`gid`](Self::gid), or [`Error::System`] if the peer cannot be found.
+    pub fn next_hop(&self, port: u8, gid_index: u8, peer: &Gid) -> Result<NextHop, Error> {
+        self.check_port(port)?;
+        self.backend()
+            .next_hop(port, gid_index, peer)
+            .map_err(|fault| Error::System { action: "find the peer's MAC", fault })
+    }
+
+    pub(crate) fn event_descriptor(&self) -> Option<u32> {
+        self.events
     }
 
     /// Checks that the device still answers. When it is removed, polls only stay empty.

@@ -42,6 +42,7 @@ errnos! {
     EPROTONOSUPPORT = 93, "no such method";
     EOPNOTSUPP = 95, "not supported";
     ETIMEDOUT = 110, "timed out";
+    EHOSTUNREACH = 113, "no route to the peer";
 }
 
 impl fmt::Display for Errno {

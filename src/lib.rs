@@ -39,6 +39,7 @@ pub mod command;
 mod context;
 mod errno;
 mod error;
+mod event;
 mod holdings;
 pub mod intervals;
 mod memory;
@@ -53,12 +54,13 @@ mod table;
 mod ticket;
 mod work;
 
-pub use abi::{Access, QpState};
+pub use abi::{Access, EventKind, QpState};
 pub use buffer::Buffer;
 pub use cache::{Cache, CacheLimits, CacheSlot, CacheStats, Cached, OwnedCache};
 pub use context::Context;
 pub use errno::{Errno, Fault};
 pub use error::{Error, Rejected};
+pub use event::{Event, Subject};
 pub use memory::Memory;
 pub use mr::{
     Allocation, Change, DeadRegion, Extent, FastRegion, FastRegistration, Grant, ImportedRegion,
@@ -66,9 +68,12 @@ pub use mr::{
 };
 pub use pd::Pd;
 pub use pool::{Pool, PoolCache, PoolConfig};
-pub use port::{Gid, LinkLayer, Mtu, Port, PortState};
+pub use port::{Gid, LinkLayer, Mtu, NextHop, Port, PortState};
 pub use provider::{Provider, Role};
-pub use qp::{Attachment, ConnectOptions, Endpoint, QpControl};
+pub use qp::{
+    Attachment, ConnectOptions, Endpoint, Migration, Path, QpChange, QpControl, QpStatus, QpType,
+    Route, Transition,
+};
 #[cfg(feature = "linux")]
 pub use sys::linux;
 pub use sys::{Blocks, Contiguity, PageKind};

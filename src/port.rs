@@ -15,6 +15,45 @@ use crate::abi::{QPF_GRH_REQUIRED, QueryPortReply};
 #[repr(transparent)]
 pub struct Gid(pub [u8; 16]);
 
+impl Gid {
+    const LINK_LOCAL_PREFIX: [u8; 8] = [0xfe, 0x80, 0, 0, 0, 0, 0, 0];
+    /// The bit of a MAC's first byte that an IPv6 interface identifier inverts.
+    const LOCAL_BIT: u8 = 2;
+
+    /// The link-local GID of the Ethernet port that has `mac`.
+    pub const fn of_mac([a, b, c, d, e, f]: [u8; 6]) -> Self {
+        let identifier = [a ^ Self::LOCAL_BIT, b, c, 0xff, 0xfe, d, e, f];
+        zerocopy::transmute!([Self::LINK_LOCAL_PREFIX, identifier])
+    }
+
+    /// Whether it names a multicast group.
+    pub const fn is_multicast(&self) -> bool {
+        matches!(self.0, [0xff, ..])
+    }
+
+    /// On RoCE, the MAC that follows from a link-local or a multicast GID. Any other has to be
+    /// looked up.
+    pub fn mac(&self) -> Option<[u8; 6]> {
+        let [prefix @ .., a, b, c, _, w, x, y, z] = self.0;
+        match Ipv6Addr::from(self.0).to_ipv4_mapped() {
+            Some(address) => address.is_multicast().then_some([1, 0, 0x5e, x & 0x7f, y, z]),
+            None if self.is_multicast() => Some([0x33, 0x33, w, x, y, z]),
+            None => {
+                (prefix == Self::LINK_LOCAL_PREFIX).then_some([a ^ Self::LOCAL_BIT, b, c, x, y, z])
+            }
+        }
+    }
+}
+
+/// Where on its Ethernet a RoCE packet goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NextHop {
+    /// The MAC of the peer, or of the gateway to it.
+    pub mac: [u8; 6],
+    /// The VLAN of the source GID, if it is on one.
+    pub vlan: Option<u16>,
+}
+
 impl fmt::Debug for Gid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(&Ipv6Addr::from(self.0), f)

@@ -61,14 +61,22 @@ pub enum PostError {
     NotConnected,
     #[error("the handle's queue was destroyed, or belongs to another owner")]
     StaleHandle,
-    #[error("the list has more pieces than the queue pair was created for")]
+    #[error("the list has more pieces than the queue was created for, or than the 30 of a read")]
     TooManyPieces,
     #[error("the inline data is longer than the queue pair was created for")]
     InlineTooLong,
-    #[error("the data is longer than the remote range, or than the 2 GiB that a message can have")]
+    #[error("the data is longer than the remote range, a datagram's MTU or a message's 2 GiB")]
     TooLong,
     #[error("an atomic operation needs 8 bytes here, and 8 at an aligned remote address")]
     NotAWord,
+    #[error("an XRC request needs the number of a shared receive queue; call `to` first")]
+    NoTarget,
+    #[error("the queue pair takes receives only through its shared queue or its inline receiver")]
+    WrongReceiver,
+    #[error("an inline receive needs a mapped buffer that is no smaller than the inline size")]
+    NoRoomForInline,
+    #[error("the completion queue was created without notifications")]
+    NoNotifications,
     #[error("the buffer belongs to another context")]
     ForeignBuffer,
     #[error("the buffer was not taken from this pool")]

@@ -68,6 +68,9 @@ unsafe impl Syscalls for Tap<'_> {
             Request::CreateCq(request) => {
                 self.notes().cq = (call.private_request()?, request.cqe + 1);
             }
+            Request::CreateCqEx(request) => {
+                self.notes().cq = (call.private_request()?, request.cqe + 1);
+            }
             Request::CreateQp(_) => self.notes().qp = call.private_request()?,
             _ => {}
         }
@@ -82,7 +85,9 @@ unsafe impl Syscalls for Tap<'_> {
         self.file.map(page)?;
         let plain = linux::pages::allocate(&PageRequest::new(self.page_size()));
         let plain = plain.or(Err(Errno::ENOMEM))?.bytes.cast();
-        self.notes().pages.push(plain.expose_provenance().get());
+        if page.writable {
+            self.notes().pages.push(plain.expose_provenance().get());
+        }
         Ok(Mmio::new(plain))
     }
 
@@ -142,7 +147,7 @@ unsafe extern "C" fn tap_write(tap: &Tap<'_>, frame: *const u8, len: usize) -> c
 /// For `interpose.c`.
 #[unsafe(no_mangle)]
 extern "C" fn tap_map(tap: &Tap<'_>, index: u64) -> *mut u8 {
-    let page = tap.map(RegisterPage { index, writable: true });
+    let page = tap.map(RegisterPage { index, writable: index != abi::CLOCK_PAGE });
     page.map(Mmio::base).map_or(ptr::null_mut(), NonNull::as_ptr)
 }
 

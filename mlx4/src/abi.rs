@@ -14,6 +14,9 @@ pub const ABI_VERSION: u32 = 4;
 /// In [`AllocContextReply::dev_caps`]: `cqe_size` is valid.
 pub const DEV_CAP_LARGE_CQE: u32 = 1 << 0;
 
+/// In [`QueryDeviceReply::comp_mask`]: the clock is at that offset in [`CLOCK_PAGE`].
+pub const QUERY_DEV_RESP_MASK_CORE_CLOCK_OFFSET: u32 = 1 << 0;
+
 uverbs::wire_structs! {
     struct AllocContextReplyV3("mlx4_ib_alloc_ucontext_resp_v3", 8) {
         qp_tab_size: u32,
@@ -44,6 +47,41 @@ uverbs::wire_structs! {
         reserved: u32,
     }
 
+    struct ResizeCq("mlx4_ib_resize_cq", 8) {
+        buf_addr: u64,
+    }
+
+    struct CreateSrq("mlx4_ib_create_srq", 16) {
+        buf_addr: u64,
+        db_addr: u64,
+    }
+
+    struct CreateSrqReply("mlx4_ib_create_srq_resp", 8) {
+        srqn: u32,
+        reserved: u32,
+    }
+
+    struct RssCaps("mlx4_ib_rss_caps", 16) {
+        rx_hash_fields_mask: u64,
+        rx_hash_function: u8,
+        reserved: [u8; 7],
+    }
+
+    struct TsoCaps("mlx4_ib_tso_caps", 8) {
+        max_tso: u32,
+        supported_qpts: u32,
+    }
+
+    struct QueryDeviceReply("mlx4_uverbs_ex_query_device_resp", 48) {
+        comp_mask: u32,
+        response_length: u32,
+        hca_core_clock_offset: u64,
+        max_inl_recv_sz: u32,
+        reserved: u32,
+        rss_caps: RssCaps,
+        tso_caps: TsoCaps,
+    }
+
     struct CreateQp("mlx4_ib_create_qp", 24) {
         buf_addr: u64,
         db_addr: u64,
@@ -59,6 +97,8 @@ uverbs::wire_structs! {
 pub const UAR_PAGE: u64 = 0;
 /// The `mmap` offset, in pages, of the context's BlueFlame registers.
 pub const BLUEFLAME_PAGE: u64 = 1;
+/// The `mmap` offset, in pages, of the card's clock, which is read-only.
+pub const CLOCK_PAGE: u64 = 3;
 
 /// The private reply to `get_context`.
 #[derive(

@@ -13,16 +13,16 @@
 
 pub mod abi;
 mod barrier;
+mod clock;
 pub mod hw;
 pub mod native;
 mod provider;
 mod queue;
 
+pub use clock::Clock;
+pub use hw::uar::Arm;
 pub use provider::Mlx4;
-pub use queue::{
-    Completion, Completions, Cq, Done, Inline, Payload, Pieces, Qp, QpConfig, QpId, QpLimits,
-    QueueSlot, Queues, Receiver, Reliable, Sender, Sge,
-};
+pub use queue::*;
 pub use uverbs::*;
 pub use {heapless, uverbs};
 

@@ -167,5 +167,9 @@ private_data! {
     AllocPd: () => abi::AllocPdReply;
     RegMr: () => abi::RegionReply;
     CreateCq: abi::CreateCq => abi::CreateCqReply;
+    CreateCqEx: abi::CreateCq => abi::CreateCqReply;
+    ResizeCq: abi::ResizeCq => ();
+    CreateXsrq: abi::CreateSrq => abi::CreateSrqReply;
+    QueryDeviceEx: () => abi::QueryDeviceReply;
     CreateQp: abi::CreateQp => ();
 }

@@ -57,6 +57,50 @@ crate::wire_structs! {
         reserved: [u8; 4],
     }
 
+    /// As [`QueryDevice`], with the limits that were added later.
+    struct QueryDeviceEx("ib_uverbs_ex_query_device", 8) {
+        comp_mask: u32,
+        reserved: u32,
+    }
+
+    struct OdpCaps("ib_uverbs_odp_caps", 24) {
+        general_caps: u64,
+        per_transport_caps: [u32; 3],
+        reserved: u32,
+    }
+
+    struct RssCaps("ib_uverbs_rss_caps", 16) {
+        supported_qpts: u32,
+        max_rwq_indirection_tables: u32,
+        max_rwq_indirection_table_size: u32,
+        reserved: u32,
+    }
+
+    struct CqModerationCaps("ib_uverbs_cq_moderation_caps", 8) {
+        max_cq_moderation_count: u16,
+        max_cq_moderation_period: u16,
+        reserved: u32,
+    }
+
+    /// `hca_core_clock` is in kHz.
+    struct QueryDeviceExReply("ib_uverbs_ex_query_device_resp", 304) {
+        base: QueryDeviceReply,
+        comp_mask: u32,
+        response_length: u32,
+        odp_caps: OdpCaps,
+        timestamp_mask: u64,
+        hca_core_clock: u64,
+        device_cap_flags_ex: u64,
+        rss_caps: RssCaps,
+        max_wq_type_rq: u32,
+        raw_packet_caps: u32,
+        tm_caps: [u32; 6],
+        cq_moderation_caps: CqModerationCaps,
+        max_dm_size: u64,
+        xrc_odp_caps: u32,
+        reserved: u32,
+    }
+
     /// Reads a port's state.
     struct QueryPort("ib_uverbs_query_port", 8) {
         port_num: u8,

@@ -7,18 +7,22 @@
 #![allow(missing_docs, reason = "fields and constants are the kernel's, under its names")]
 
 mod device;
+mod event;
 mod frame;
 mod memory;
 mod netlink;
 mod queue;
+mod shared;
 #[doc(hidden)]
 pub mod show;
 
 pub use device::*;
+pub use event::*;
 pub use frame::*;
 pub use memory::*;
 pub use netlink::*;
 pub use queue::*;
+pub use shared::*;
 
 /// Declares wire structs: `struct Name("kernel_name", size) { fields }`.
 #[macro_export]

@@ -15,6 +15,48 @@ crate::wire_structs! {
         cqe: u32,
     }
 
+    /// As [`CreateCq`], with flags such as [`CQ_FLAGS_TIMESTAMP_COMPLETION`].
+    struct CreateCqEx("ib_uverbs_ex_create_cq", 32) {
+        user_handle: u64,
+        cqe: u32,
+        comp_vector: u32,
+        comp_channel: i32,
+        comp_mask: u32,
+        flags: u32,
+        reserved: u32,
+    }
+
+    struct CreateCqExReply("ib_uverbs_ex_create_cq_resp", 16) {
+        base: CreateCqReply,
+        comp_mask: u32,
+        response_length: u32,
+    }
+
+    /// Moves a completion queue to a ring of another size.
+    struct ResizeCq("ib_uverbs_resize_cq", 8) {
+        cq_handle: u32,
+        cqe: u32,
+    }
+
+    struct ResizeCqReply("ib_uverbs_resize_cq_resp", 8) {
+        cqe: u32,
+        reserved: u32,
+    }
+
+    /// The period is in microseconds.
+    struct CqModeration("ib_uverbs_cq_moderation", 4) {
+        cq_count: u16,
+        cq_period: u16,
+    }
+
+    /// Sets how long a completion event may be held back. The mask is [`CQ_ATTR_MODERATE`].
+    struct ModifyCq("ib_uverbs_ex_modify_cq", 16) {
+        cq_handle: u32,
+        attr_mask: u32,
+        attr: CqModeration,
+        reserved: u32,
+    }
+
     /// Destroys a completion queue.
     struct DestroyCq("ib_uverbs_destroy_cq", 8) {
         cq_handle: u32,
@@ -101,6 +143,45 @@ crate::wire_structs! {
         reserved: [u8; 2],
     }
 
+    /// Reads the attributes of a queue pair.
+    struct QueryQp("ib_uverbs_query_qp", 8) {
+        qp_handle: u32,
+        attr_mask: u32,
+    }
+
+    struct QueryQpReply("ib_uverbs_query_qp_resp", 128) {
+        dest: QpDest,
+        alt_dest: QpDest,
+        max_send_wr: u32,
+        max_recv_wr: u32,
+        max_send_sge: u32,
+        max_recv_sge: u32,
+        max_inline_data: u32,
+        qkey: u32,
+        rq_psn: u32,
+        sq_psn: u32,
+        dest_qp_num: u32,
+        qp_access_flags: u32,
+        pkey_index: u16,
+        alt_pkey_index: u16,
+        qp_state: u8,
+        cur_qp_state: u8,
+        path_mtu: u8,
+        path_mig_state: u8,
+        sq_draining: u8,
+        max_rd_atomic: u8,
+        max_dest_rd_atomic: u8,
+        min_rnr_timer: u8,
+        port_num: u8,
+        timeout: u8,
+        retry_cnt: u8,
+        rnr_retry: u8,
+        alt_port_num: u8,
+        alt_timeout: u8,
+        sq_sig_all: u8,
+        reserved: [u8; 5],
+    }
+
     /// Destroys a queue pair.
     struct DestroyQp("ib_uverbs_destroy_qp", 8) {
         qp_handle: u32,
@@ -112,8 +193,16 @@ crate::wire_structs! {
     }
 }
 
-/// In [`CreateQp::qp_type`]: reliable connected.
+pub const CQ_FLAGS_TIMESTAMP_COMPLETION: u32 = 1 << 0;
+pub const CQ_ATTR_MODERATE: u32 = 1 << 0;
+
+/// In [`CreateQp::qp_type`], like those that follow. See [`QpType`](crate::QpType).
 pub const QPT_RC: u8 = 2;
+pub const QPT_UC: u8 = 3;
+pub const QPT_UD: u8 = 4;
+pub const QPT_RAW_PACKET: u8 = 8;
+pub const QPT_XRC_INI: u8 = 9;
+pub const QPT_XRC_TGT: u8 = 10;
 
 bitflags::bitflags! {
     /// What a [`ModifyQp`] changes.

@@ -221,11 +221,27 @@ commands! {
     DeregMr = 13, "dereg_mr" => ();
     AllocMw = 14, "alloc_mw" => abi::AllocMwReply;
     DeallocMw = 16, "dealloc_mw" => ();
+    CreateCompChannel = 17, "create_comp_channel" => abi::CreateCompChannelReply;
     CreateCq = 18, "create_cq" => abi::CreateCqReply, Private;
+    ResizeCq = 19, "resize_cq" => abi::ResizeCqReply, Private;
     DestroyCq = 20, "destroy_cq" => abi::DestroyCqReply;
     CreateQp = 24, "create_qp" => abi::CreateQpReply, Private;
+    QueryQp = 25, "query_qp" => abi::QueryQpReply;
     ModifyQp = 26, "modify_qp" => ();
     DestroyQp = 27, "destroy_qp" => abi::DestroyQpReply;
+    AttachMcast = 30, "attach_mcast" => ();
+    DetachMcast = 31, "detach_mcast" => ();
+    CreateSrq = 32, "create_srq" => abi::CreateSrqReply, Private;
+    ModifySrq = 33, "modify_srq" => ();
+    QuerySrq = 34, "query_srq" => abi::QuerySrqReply;
+    DestroySrq = 35, "destroy_srq" => abi::DestroySrqReply;
+    OpenXrcd = 37, "open_xrcd" => abi::OpenXrcdReply;
+    CloseXrcd = 38, "close_xrcd" => ();
+    CreateXsrq = 39, "create_xsrq" => abi::CreateSrqReply, Private;
+    OpenQp = 40, "open_qp" => abi::CreateQpReply;
+    QueryDeviceEx = COMMAND_FLAG_EXTENDED | 1, "ex_query_device" => abi::QueryDeviceExReply, Private;
+    CreateCqEx = COMMAND_FLAG_EXTENDED | 18, "ex_create_cq" => abi::CreateCqExReply, Private;
+    ModifyCq = COMMAND_FLAG_EXTENDED | 57, "ex_modify_cq" => ();
 }
 
 impl Verb {

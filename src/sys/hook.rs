@@ -9,7 +9,7 @@ use super::{
 };
 use crate::command::decode::{self, Call};
 use crate::command::{Reply, Request};
-use crate::{Errno, Error, Fault, Gid};
+use crate::{Errno, Error, Fault, Gid, NextHop};
 
 /// A call through the seam that can fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -260,6 +260,25 @@ unsafe impl<S: Syscalls, H: Hook + ?Sized> Syscalls for Hooked<'_, S, H> {
 
     fn gid(&self, port: u8, index: u8) -> Result<Gid, Fault> {
         self.observe(Operation::Query("gid"), || self.backend.gid(port, index))
+    }
+
+    fn pkey(&self, port: u8, index: u16) -> Result<u16, Fault> {
+        self.observe(Operation::Query("pkey"), || self.backend.pkey(port, index))
+    }
+
+    fn next_hop(&self, port: u8, gid_index: u8, peer: &Gid) -> Result<NextHop, Fault> {
+        self.observe(Operation::Query("next_hop"), || self.backend.next_hop(port, gid_index, peer))
+    }
+
+    unsafe fn read_event(
+        &self,
+        descriptor: u32,
+        event: &mut [u8],
+        timeout: Duration,
+    ) -> Result<bool, Fault> {
+        // SAFETY: the caller's contract.
+        let read = || unsafe { self.backend.read_event(descriptor, event, timeout) };
+        self.observe(Operation::Query("read_event"), read)
     }
 
     fn share(&self) -> Result<Self, Error> {

@@ -23,7 +23,7 @@ pub use registers::{Mmio, RegisterPage, Registers};
 pub use trace::Tracer;
 
 use crate::abi::DriverId;
-use crate::{Errno, Error, Fault, Gid};
+use crate::{Errno, Error, Fault, Gid, NextHop};
 
 /// Which driver answers behind a backend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -149,6 +149,46 @@ pub unsafe trait Syscalls: Sync + Sized {
     ///
     /// `EINVAL` if there is no such port or entry.
     fn gid(&self, port: u8, index: u8) -> Result<Gid, Fault>;
+
+    /// An entry of a port's partition table.
+    ///
+    /// # Errors
+    ///
+    /// As for [`gid`](Self::gid).
+    fn pkey(&self, port: u8, index: u16) -> Result<u16, Fault> {
+        let _ = (port, index);
+        Err(Errno::EOPNOTSUPP.into())
+    }
+
+    /// The MAC and the VLAN by which an entry of a RoCE port's GID table reaches `peer`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`gid`](Self::gid), or `EHOSTUNREACH`.
+    fn next_hop(&self, port: u8, gid_index: u8, peer: &Gid) -> Result<NextHop, Fault> {
+        let _ = (port, gid_index, peer);
+        Err(Errno::EOPNOTSUPP.into())
+    }
+
+    /// Fills `event` with the next one from a descriptor, waiting for at most `timeout`. Returns
+    /// whether there was one.
+    ///
+    /// # Errors
+    ///
+    /// `EIO` once the device is gone and every event is taken.
+    ///
+    /// # Safety
+    ///
+    /// `descriptor` came in a command's reply, and stays open during the call.
+    unsafe fn read_event(
+        &self,
+        descriptor: u32,
+        event: &mut [u8],
+        timeout: Duration,
+    ) -> Result<bool, Fault> {
+        let _ = (descriptor, event, timeout);
+        Err(Errno::EOPNOTSUPP.into())
+    }
 
     /// Whether the device was removed or reset, so that it will never again touch the memory of
     /// this file's objects. A failed command does not show that.

@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use mlx4::hw::command::{Opcode, Status};
-use mlx4::hw::eq::EventType;
 use mlx4::hw::registers::DEVICE_CONNECTX3_VF;
-use mlx4::native::{Card, Event, Platform, Profile, Slot};
+use mlx4::native::{Card, Platform, Profile, Slot};
 use mlx4_sim::{Config, Options, SimCard, SimPlatform, Verdict};
-use uverbs::{Errno, Error, LinkLayer, PortState};
+use uverbs::{Errno, Error, Event, EventKind, LinkLayer, PortState, Subject};
 
 use crate::rig::{context, errno, fault, memory_held, open, record, small};
 
@@ -237,11 +236,14 @@ fn the_profile_picks_each_ports_type() {
 #[test]
 fn events_keep_coming_after_the_ring_has_wrapped() {
     let card = open(&small());
-    while card.next_event().is_some() {}
+    let context = context(&card);
+    let next = || context.next_event(Duration::ZERO).unwrap();
+    while next().is_some() {}
     for change in 0..1500 {
         card.platform().model(|card| card.set_link(2, change % 2 == 1));
-        assert_eq!(card.next_event(), Some(Event { kind: EventType::PortChange, number: 2 }));
-        assert_eq!(card.next_event(), None);
+        let kind = if change % 2 == 1 { EventKind::PortActive } else { EventKind::PortDown };
+        assert_eq!(next(), Some(Event { kind, subject: Subject::Port(2) }));
+        assert_eq!(next(), None);
     }
 }
 

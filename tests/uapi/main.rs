@@ -14,9 +14,11 @@ use xshell::{Shell, cmd};
 
 const HEADERS: &str = "
     #include <errno.h>
+    #include <fcntl.h>
     #include <stddef.h>
     #include <infiniband/verbs.h>
     #include <linux/netlink.h>
+    #include <linux/rtnetlink.h>
     #include <rdma/ib_user_ioctl_cmds.h>
     #include <rdma/ib_user_ioctl_verbs.h>
     #include <rdma/ib_user_verbs.h>
@@ -60,6 +62,26 @@ const UVERBS: Names = Names {
     ],
     irregular: &[
         ("COMMAND_FLAG_EXTENDED", "IB_USER_VERBS_CMD_FLAG_EXTENDED"),
+        ("EventKind::ClientReregister", "IBV_EVENT_CLIENT_REREGISTER"),
+        ("EventKind::CqError", "IBV_EVENT_CQ_ERR"),
+        ("EventKind::DeviceFatal", "IBV_EVENT_DEVICE_FATAL"),
+        ("EventKind::Established", "IBV_EVENT_COMM_EST"),
+        ("EventKind::GidsChanged", "IBV_EVENT_GID_CHANGE"),
+        ("EventKind::LastReceiveTaken", "IBV_EVENT_QP_LAST_WQE_REACHED"),
+        ("EventKind::LidChanged", "IBV_EVENT_LID_CHANGE"),
+        ("EventKind::PathMigrated", "IBV_EVENT_PATH_MIG"),
+        ("EventKind::PathMigrationFailed", "IBV_EVENT_PATH_MIG_ERR"),
+        ("EventKind::PkeysChanged", "IBV_EVENT_PKEY_CHANGE"),
+        ("EventKind::PortActive", "IBV_EVENT_PORT_ACTIVE"),
+        ("EventKind::PortDown", "IBV_EVENT_PORT_ERR"),
+        ("EventKind::QpAccessError", "IBV_EVENT_QP_ACCESS_ERR"),
+        ("EventKind::QpFatal", "IBV_EVENT_QP_FATAL"),
+        ("EventKind::QpInvalidRequest", "IBV_EVENT_QP_REQ_ERR"),
+        ("EventKind::SendQueueDrained", "IBV_EVENT_SQ_DRAINED"),
+        ("EventKind::SrqError", "IBV_EVENT_SRQ_ERR"),
+        ("EventKind::SrqLimitReached", "IBV_EVENT_SRQ_LIMIT_REACHED"),
+        ("EventKind::SubnetManagerChanged", "IBV_EVENT_SM_CHANGE"),
+        ("EventKind::WqFatal", "IBV_EVENT_WQ_FATAL"),
         ("Mtu::Bytes256", "IBV_MTU_256"),
         ("Mtu::Bytes512", "IBV_MTU_512"),
         ("Mtu::Bytes1024", "IBV_MTU_1024"),
@@ -84,6 +106,7 @@ const MLX4: Names = Names {
     ours: &[
         // Bare numbers in the kernel's `mlx4_ib_mmap`.
         "BLUEFLAME_PAGE",
+        "CLOCK_PAGE",
         "UAR_PAGE",
         // What the native backend adds.
         "ContextReply",

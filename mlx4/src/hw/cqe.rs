@@ -2,6 +2,9 @@
 
 use super::{MASK_24, U16, U32};
 
+/// The bits of the card's clock that a CQE has room for.
+pub const TIMESTAMP_MASK: u64 = (1 << 48) - 1;
+
 /// Where the 32-byte [`Cqe`], or EQE, lies in a ring entry of `stride` bytes.
 #[inline]
 pub const fn payload_offset(stride: usize) -> usize {
@@ -108,6 +111,8 @@ impl Cqe {
     pub const OWNER: u8 = 0x80;
     /// In `owner_opcode`: the completion is for the send queue.
     pub const IS_SEND: u8 = 0x40;
+    /// In `owner_opcode`: the message was written into its receive WQE, over the scatter list.
+    pub const IS_INLINE: u8 = 0x20;
     /// In `owner_opcode`: the opcode.
     pub const OPCODE_MASK: u8 = 0x1f;
     /// The opcode of a failed work request.

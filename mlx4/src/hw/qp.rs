@@ -10,6 +10,10 @@ use super::{U16, U32, U64};
 pub const NOTIFY_DRAINED: u32 = 1 << 31;
 /// The opcode modifier of `ToResetQp` that works from any state and has no mailbox.
 pub const RESET_DIRECTLY: u8 = 2;
+/// Set in the number of a receiving XRC QP, so that its CQEs show that they name an SRQ.
+pub const XRC_QPN: u32 = 1 << 23;
+/// What the card adds to a verbs rate.
+pub const RATE_OFFSET: u8 = 5;
 
 codes! {
     /// The state of a QP.
@@ -216,6 +220,10 @@ bit_fields! {
         timeout, set_timeout: u8 = timeout_link[3..8];
         /// Whether the port is an Ethernet port.
         is_ethernet, set_is_ethernet: bool = timeout_link[0..1];
+        /// The GRH's traffic class.
+        traffic_class, set_traffic_class: u8 = class_flow[20..28];
+        /// The GRH's flow label.
+        flow_label, set_flow_label: u32 = class_flow[0..20];
         /// The port, from 0.
         port_index, set_port_index: u8 = schedule_queue[6..7];
         /// The InfiniBand service level. Ethernet keeps its priority in the top three bits.

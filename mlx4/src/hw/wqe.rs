@@ -12,6 +12,8 @@ pub const SIZE_UNIT: usize = 16;
 pub const CHUNK: usize = 64;
 /// The largest send WQE: 63 units.
 pub const MAX_SEND_SIZE: usize = 1008;
+/// The longest scatter list of an RDMA read, whose WQE may have 512 bytes.
+pub const MAX_READ_PIECES: usize = 30;
 /// How far past the last posted WQE the card may prefetch. Those slots must be stamped.
 pub const PREFETCH_WINDOW: usize = 2048;
 /// In the first word of a chunk, tells the prefetcher that the chunk is not written yet.
@@ -283,6 +285,12 @@ bit_fields! {
         has_grh, set_has_grh: bool = grh_path_bits[7..8];
         /// The InfiniBand service level. Ethernet keeps its priority in the top three bits.
         service_level, set_service_level: u8 = sl_class_flow[28..32];
+        /// The source path bits.
+        source, set_source: u8 = grh_path_bits[0..7];
+        /// The GRH's traffic class.
+        traffic_class, set_traffic_class: u8 = sl_class_flow[20..28];
+        /// The GRH's flow label.
+        flow_label, set_flow_label: u32 = sl_class_flow[0..20];
         /// The GRH's traffic class and flow label.
         class_flow, set_class_flow: u32 = sl_class_flow[0..28];
     }

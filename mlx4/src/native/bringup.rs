@@ -3,7 +3,7 @@
 use core::ops::Range;
 
 use uverbs::sys::Registers;
-use uverbs::{Errno, Error, Fault};
+use uverbs::{Errno, Error, Fault, LinkLayer};
 
 use super::dma::Area;
 use super::events::{self, EventQueue};
@@ -11,6 +11,7 @@ use super::firmware::{Command, Firmware, MAILBOXES_SIZE};
 use super::hardware::Hardware;
 use super::icm::{Geometry, IcmPlan};
 use super::port::{self, Ports};
+use super::roce::Roce;
 use super::table::Numbers;
 use super::translation::Paging;
 use super::{Platform, Profile, Window};
@@ -20,6 +21,7 @@ use crate::hw::firmware::{COMMAND_INTERFACE_REVISION, QueryFw, StaticConfig, bar
 use crate::hw::icm::{HcaFlags, InitHca, MapEntry, PAGE_SHIFT, PAGE_SIZE};
 use crate::hw::mad::{Attribute, NodeInfo};
 use crate::hw::mpt::Mtt;
+use crate::hw::qp::XRC_QPN;
 use crate::hw::uar;
 
 /// Linux maps blocks of up to 256 KiB.
@@ -41,6 +43,9 @@ pub(super) struct Setup<R> {
     pub(super) first: Numbers,
     pub(super) events: EventQueue<R>,
     pub(super) ports: Ports,
+    pub(super) roce: Roce,
+    /// A bit for each entry in use in the second half of the multicast table.
+    pub(super) chained_groups: u128,
 }
 
 impl<R> Setup<R> {
@@ -83,7 +88,22 @@ impl<R: Registers> Hardware<R> {
         let node = port::read_attribute(platform, &mut self.firmware, 1, Attribute::NodeInfo, 0)
             .map_err(failed_to("read the card's identity"))?;
         ports.open(platform, &mut self.firmware, &caps).map_err(failed_to("open the ports"))?;
-        Ok(Setup { profile: *profile, version, caps, node, plan, first, events, ports })
+        let (profile, mut roce) = (*profile, Roce::default());
+        (ports.iter().filter(|port| port.link == LinkLayer::Ethernet))
+            .try_for_each(|port| roce.start(platform, &mut self.firmware, port))
+            .map_err(failed_to("give a port its addresses"))?;
+        Ok(Setup {
+            profile,
+            version,
+            caps,
+            node,
+            plan,
+            first,
+            events,
+            ports,
+            roce,
+            chained_groups: 0,
+        })
     }
 
     /// Undoes [`start`](Self::start), once every object is destroyed.
@@ -224,7 +244,13 @@ fn first_numbers(
         uar: fit("Profile::files", profile.files, first_uar.into(), uar_count(caps))?,
         pd: fit("Profile::pds", profile.pds, caps.reserved_pds().into(), end(caps.log_max_pds()))?,
         cq: fit("Profile::cqs", profile.cqs, geometry.reserved_cqs, end(caps.log_max_cqs()))?,
-        qp: fit("Profile::qps", profile.qps, geometry.reserved_qps, end(caps.log_max_qps()))?,
+        qp: fit(
+            "Profile::qps",
+            profile.qps,
+            geometry.reserved_qps,
+            end(caps.log_max_qps()).min(XRC_QPN.into()),
+        )?,
+        srq: fit("Profile::srqs", profile.srqs, geometry.reserved_srqs, end(caps.log_max_srqs()))?,
         mpt: fit(
             "Profile::regions",
             profile.regions,

@@ -4,15 +4,15 @@ use core::marker::PhantomData;
 use core::time::Duration;
 
 use spin::mutex::SpinMutex;
-use uverbs::{Errno, Error, Fault, PortState};
-use zerocopy::TryFromBytes;
+use uverbs::{Errno, Error, Fault, Gid, PortState};
+use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 
 use super::bringup::{Setup, failed_to};
 use super::firmware::Command;
 use super::hardware::Hardware;
 use super::list::NONE;
 use super::table::{Kind, Object, OpenFile, Table};
-use super::{Event, File, Platform, Profile, Slot};
+use super::{File, Platform, Profile, Slot};
 
 /// How long to leave a port alone between two looks at it.
 const PORT_POLL: Duration = Duration::from_millis(10);
@@ -129,9 +129,25 @@ impl<'slots, P: Platform> Card<'slots, P> {
         }
     }
 
-    /// The oldest of the last 32 events that has not been taken yet.
-    pub fn next_event(&self) -> Option<Event> {
-        self.shared.lock(|driver| Ok(driver.setup.events.pop())).ok()?
+    /// Gives an Ethernet port another GID, such as an IP address, and returns its index. Packets
+    /// from that GID are tagged with `vlan`. Index 0 is the link-local GID of the port's MAC.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::System`], which names the cause. A port has room for 16.
+    pub fn add_gid(&self, port: u8, gid: Gid, vlan: Option<u16>) -> Result<u8, Error> {
+        self.shared.lock(|driver| driver.add_gid(port, gid, vlan)).map_err(failed_to("add a GID"))
+    }
+
+    /// Sends RoCE packets for `gid` to `mac`, on paths that are made from now on. A link-local or
+    /// multicast GID needs no such entry.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::System`] beyond 64 neighbours.
+    pub fn add_neighbour(&self, gid: Gid, mac: [u8; 6]) -> Result<(), Error> {
+        let added = self.shared.lock(|driver| driver.setup.roce.add_neighbour(gid, mac));
+        added.map_err(failed_to("add a neighbour"))
     }
 
     /// How much of the platform's memory the driver holds for itself and the firmware.
@@ -207,6 +223,10 @@ impl<P: Platform> Driver<'_, P> {
         self.hardware.firmware.run(self.platform, command).map(drop)
     }
 
+    pub(super) fn query<T: FromBytes + IntoBytes>(&mut self, command: Command) -> Result<T, Fault> {
+        self.hardware.firmware.query(self.platform, command)
+    }
+
     pub(super) fn check_health(&mut self) -> Result<(), Fault> {
         self.hardware.firmware.check_health(self.platform)
     }
@@ -215,7 +235,7 @@ impl<P: Platform> Driver<'_, P> {
     fn poll_events(&mut self) -> bool {
         let is_running = !self.hardware.firmware.is_halted();
         if is_running {
-            self.setup.events.drain(&self.hardware.event_ring);
+            self.setup.events.drain(&self.hardware.event_ring, |eqe| self.table.deliver(eqe));
         }
         is_running
     }

@@ -18,8 +18,6 @@ use crate::hw::{MASK_24, U16, uar};
 
 /// What Linux allows for events that no queue accounts for.
 const SPARE_ENTRIES: u64 = 384;
-/// How many events are kept for [`Card::next_event`](super::Card::next_event).
-const BACKLOG: usize = 32;
 
 const ROUTED: [EventType; 12] = [
     EventType::PathMigrated,
@@ -36,18 +34,10 @@ const ROUTED: [EventType; 12] = [
     EventType::SrqLimit,
 ];
 
-/// Something that the card reported.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Event {
-    /// What happened.
-    pub kind: EventType,
-    /// The number of the port, QP, CQ or SRQ that it happened to.
-    pub number: u32,
-}
-
 /// Room for every queue to report twice between two calls of the driver.
 const fn entries(profile: &Profile) -> u64 {
-    (SPARE_ENTRIES + 2 * (profile.cqs as u64 + profile.qps as u64)).next_power_of_two()
+    (SPARE_ENTRIES + 2 * (profile.cqs as u64 + profile.qps as u64 + profile.srqs as u64))
+        .next_power_of_two()
 }
 
 pub(super) const fn ring_size(profile: &Profile) -> u64 {
@@ -84,7 +74,6 @@ pub(super) struct EventQueue<R> {
     entries: u32,
     consumed: u32,
     doorbell: R,
-    backlog: heapless::Deque<Event, BACKLOG>,
 }
 
 impl<R: Registers> EventQueue<R> {
@@ -100,7 +89,6 @@ impl<R: Registers> EventQueue<R> {
             entries: entries(profile) as u32,
             consumed: 0,
             doorbell: platform.registers(window)?,
-            backlog: heapless::Deque::new(),
         })
     }
 
@@ -118,28 +106,18 @@ impl<R: Registers> EventQueue<R> {
         Command::new(Opcode::MapEq, stop | u32::from(self.number)).immediate(mask)
     }
 
-    /// Moves events from the ring to the backlog, from which the oldest fall out.
-    pub(super) fn drain(&mut self, ring: &Area) {
+    /// Takes every event from the ring.
+    pub(super) fn drain(&mut self, ring: &Area, mut deliver: impl FnMut(&Eqe)) {
         let before = self.consumed;
         for _ in 0..self.entries {
             let Some(eqe) = self.next_entry(ring) else { break };
             self.consumed = self.consumed.wrapping_add(1);
-            let Some(kind) = EventType::from_raw(eqe.event_type) else { continue };
-            let number =
-                if kind == EventType::PortChange { eqe.port().into() } else { eqe.number() };
-            if self.backlog.is_full() {
-                self.backlog.pop_front();
-            }
-            let _has_room = self.backlog.push_back(Event { kind, number });
+            deliver(&eqe);
         }
         if self.consumed != before {
             // SAFETY: the window is the doorbell, and those entries have been read.
             unsafe { self.doorbell.write32(0, (self.consumed & MASK_24).to_be()) };
         }
-    }
-
-    pub(super) fn pop(&mut self) -> Option<Event> {
-        self.backlog.pop_front()
     }
 
     fn next_entry(&self, ring: &Area) -> Option<Eqe> {

@@ -9,13 +9,13 @@ use uverbs::command::decode::{self, Call};
 use uverbs::sys::{
     Blocks, Driver, FastPages, PageList, PageRequest, Pages, RegisterPage, Syscalls,
 };
-use uverbs::{Errno, Error, Fault, Gid};
+use uverbs::{Errno, Error, Fault, Gid, LinkLayer, NextHop};
 
 use super::bringup::failed_to;
 use super::card::Shared;
 use super::table::{Kind, Object};
 use super::{Platform, Window, dma, pages};
-use crate::abi::{ABI_VERSION, BLUEFLAME_PAGE, UAR_PAGE};
+use crate::abi::{ABI_VERSION, BLUEFLAME_PAGE, CLOCK_PAGE, UAR_PAGE};
 use crate::hw::registers::UAR_BAR;
 use crate::hw::uar;
 
@@ -69,6 +69,8 @@ unsafe impl<P: Platform> Syscalls for File<'_, P> {
             driver.require_context(self.handle)?;
             let base = match page.index {
                 UAR_PAGE => 0,
+                CLOCK_PAGE if page.writable => return Err(Errno::EPERM.into()),
+                CLOCK_PAGE => return Ok(driver.clock()?.ok_or(Errno::EOPNOTSUPP)?.0),
                 BLUEFLAME_PAGE if driver.blueflame_size().is_some() => {
                     driver.setup.uar_bytes() as usize
                 }
@@ -145,8 +147,56 @@ unsafe impl<P: Platform> Syscalls for File<'_, P> {
 
     fn gid(&self, port: u8, index: u8) -> Result<Gid, Fault> {
         self.card.lock(|driver| {
-            driver.setup.ports.get(port)?.gid(driver.platform, &mut driver.hardware.firmware, index)
+            let port = driver.setup.ports.get(port)?;
+            match port.link {
+                LinkLayer::InfiniBand => {
+                    port.gid(driver.platform, &mut driver.hardware.firmware, index)
+                }
+                LinkLayer::Ethernet => Ok(driver.setup.roce.gid(port, index)?),
+            }
         })
+    }
+
+    fn pkey(&self, port: u8, index: u16) -> Result<u16, Fault> {
+        self.card.lock(|driver| {
+            driver.setup.ports.get(port)?.pkey(
+                driver.platform,
+                &mut driver.hardware.firmware,
+                index,
+            )
+        })
+    }
+
+    fn next_hop(&self, port: u8, gid_index: u8, peer: &Gid) -> Result<NextHop, Fault> {
+        self.card.lock(|driver| {
+            driver.setup.roce.next_hop(driver.setup.ports.get(port)?, gid_index, peer)
+        })
+    }
+
+    /// The card raises no interrupts here, so this polls its event queue.
+    unsafe fn read_event(
+        &self,
+        descriptor: u32,
+        event: &mut [u8],
+        timeout: Duration,
+    ) -> Result<bool, Fault> {
+        let deadline = self.now().saturating_add(timeout);
+        loop {
+            let expired = self.now() >= deadline;
+            let health = self.card.lock(|driver| driver.check_health());
+            let arrived =
+                self.card.lock(|driver| driver.table.take_event(self.handle, descriptor, event));
+            if arrived == Ok(true) || health.and(arrived)? || expired {
+                return arrived;
+            }
+            self.relax();
+        }
+    }
+
+    unsafe fn close(&self, descriptor: u32) {
+        // A file's own descriptor is not a channel, and one that a CQ still uses ends with the file.
+        let _closed_or_kept =
+            self.card.lock(|driver| driver.destroy(self.handle, descriptor, Kind::Channel));
     }
 
     fn is_gone(&self) -> bool {

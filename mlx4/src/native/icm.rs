@@ -11,8 +11,8 @@ pub(super) const LOG_RESPONDER_READS: u8 = 4;
 /// Without system EQs, Linux backs this many EQ contexts, however few it uses.
 pub(super) const LOG_EQS: u8 = 10;
 /// The multicast table of Linux's smallest profile, with the shortest entries.
-const LOG_GROUPS: u8 = 8;
-const LOG_GROUP_SIZE: u8 = 7;
+pub(super) const LOG_GROUPS: u8 = 8;
+pub(super) const LOG_GROUP_SIZE: u8 = 7;
 /// On the wire, the lowest QP numbers mean management, whatever the firmware reserves.
 const MIN_RESERVED_QPS: u64 = 2;
 /// The firmware writes its own MTT entries, so ours start on another cache line.
@@ -23,7 +23,7 @@ const MTTS_PER_CACHE_LINE: u64 = 16;
 pub(super) struct Geometry {
     sizes: EntrySizes,
     pub(super) reserved_qps: u64,
-    reserved_srqs: u64,
+    pub(super) reserved_srqs: u64,
     eqs: u64,
     pub(super) reserved_cqs: u64,
     pub(super) reserved_mpts: u64,
@@ -112,7 +112,8 @@ impl IcmPlan {
         let mpts = (geometry.reserved_mpts + profile.regions as u64).next_power_of_two();
         let mtts =
             geometry.reserved_mtts + events::mtt_entries(profile) + profile.mtt_entries as u64;
-        let (srqs, eqs) = (geometry.reserved_srqs, geometry.eqs);
+        let srqs = (geometry.reserved_srqs + profile.srqs as u64).next_power_of_two();
+        let eqs = geometry.eqs;
 
         let mut next =
             Cursor { address: (sizes.cmpt.get() as u64 * 4) << LOG_CMPT_PART, offset: 0 };

@@ -7,11 +7,13 @@ use zerocopy::{FromBytes, transmute};
 
 use super::bringup::failed_to;
 use super::firmware::{Command, Firmware};
-use super::{Platform, Profile};
+use super::{Platform, Profile, roce};
+use crate::hw::U16;
 use crate::hw::caps::{DeviceCaps, Features};
 use crate::hw::command::{MAILBOX_SIZE, Opcode};
 use crate::hw::mad::{
-    Attribute, ExtendedPortInfo, GUIDS_PER_BLOCK, IGNORE_KEYS, PortInfo, QUERY_DEMUX, Smp,
+    Attribute, ExtendedPortInfo, GUIDS_PER_BLOCK, IGNORE_KEYS, PKEYS_PER_BLOCK, PortInfo,
+    QUERY_DEMUX, Smp,
 };
 use crate::hw::port::{
     EthernetSetting, EthernetSpeed, QueryPort, SET_ETHERNET, SET_INFINIBAND, SetEthernetPort,
@@ -22,6 +24,9 @@ use crate::hw::port::{
 const ETHERNET_FRAME: u16 = 1500 + 14 + 4 + 4;
 /// The largest RoCE payload that fits in such a frame.
 const ETHERNET_MTU: Mtu = Mtu::Bytes1024;
+
+/// Full membership of the default partition, which is the only one on Ethernet.
+const DEFAULT_PKEY: u16 = 0xffff;
 
 /// `ib_port_speed`, `ib_port_width` and `ib_port_phys_state`.
 mod code {
@@ -43,6 +48,7 @@ pub(super) struct Port {
     pub(super) link: LinkLayer,
     pub(super) gids: u16,
     pub(super) pkeys: u16,
+    pub(super) mac: [u8; 6],
 }
 
 pub(super) struct Ports([Option<Port>; 2]);
@@ -74,12 +80,11 @@ impl Ports {
             let link = Some(wanted.unwrap_or(suggested)).filter(|&link| supports(link));
             let link =
                 link.ok_or(Error::Invalid("Profile::ports asks for a type that the port lacks"))?;
-            *port = Some(Port {
-                number,
-                link,
-                gids: 1 << about.log_gids(),
-                pkeys: 1 << about.log_pkeys(),
-            });
+            let (gids, pkeys) = match link {
+                LinkLayer::InfiniBand => (1 << about.log_gids(), 1 << about.log_pkeys()),
+                LinkLayer::Ethernet => (roce::GIDS as u16, 1),
+            };
+            *port = Some(Port { number, link, gids, pkeys, mac: about.mac });
         }
         match ports {
             [Some(a), Some(b)]
@@ -175,6 +180,8 @@ impl Port {
         Ok(QueryPortReply {
             max_msg_sz: 1 << caps.log_max_message(),
             link_layer: self.link as u8,
+            gid_tbl_len: self.gids.into(),
+            pkey_tbl_len: self.pkeys,
             ..state
         })
     }
@@ -202,8 +209,6 @@ impl Port {
             port_cap_flags: info.capabilities.get(),
             bad_pkey_cntr: info.pkey_violations.get().into(),
             qkey_viol_cntr: info.qkey_violations.get().into(),
-            gid_tbl_len: self.gids.into(),
-            pkey_tbl_len: self.pkeys,
             lid: info.lid.get(),
             sm_lid: info.sm_lid.get(),
             state: info.state(),
@@ -221,13 +226,13 @@ impl Port {
         })
     }
 
+    /// An entry of an InfiniBand port's GID table.
     pub(super) fn gid<R: Registers>(
         self,
         platform: &impl Platform,
         firmware: &mut Firmware<R>,
         index: u8,
     ) -> Result<Gid, Fault> {
-        self.require_infiniband()?;
         if u16::from(index) >= self.gids {
             return Err(Errno::EINVAL.into());
         }
@@ -239,14 +244,22 @@ impl Port {
         Ok(transmute!([prefix, guids.get(within).copied().unwrap_or_default()]))
     }
 
-    pub(super) fn require_infiniband(self) -> Result<(), Fault> {
-        match self.link {
-            LinkLayer::InfiniBand => Ok(()),
-            LinkLayer::Ethernet => Err(Fault::advising(
-                Errno::EOPNOTSUPP,
-                "the native driver has no RoCE; choose InfiniBand in Profile::ports",
-            )),
+    pub(super) fn pkey<R: Registers>(
+        self,
+        platform: &impl Platform,
+        firmware: &mut Firmware<R>,
+        index: u16,
+    ) -> Result<u16, Fault> {
+        if index >= self.pkeys {
+            return Err(Errno::EINVAL.into());
         }
+        if self.link == LinkLayer::Ethernet {
+            return Ok(DEFAULT_PKEY);
+        }
+        let block = (usize::from(index) / PKEYS_PER_BLOCK) as u32;
+        let pkeys: [U16; PKEYS_PER_BLOCK] =
+            read_attribute(platform, firmware, self.number, Attribute::PkeyTable, block)?;
+        Ok(pkeys.get(usize::from(index) % PKEYS_PER_BLOCK).map_or(0, |pkey| pkey.get()))
     }
 
     fn info<R: Registers>(
@@ -270,7 +283,6 @@ fn ethernet_state(about: &QueryPort) -> QueryPortReply {
         (PortState::Down, code::DISABLED)
     };
     QueryPortReply {
-        pkey_tbl_len: 1,
         state: state as u8,
         max_mtu: Mtu::Bytes4096 as u8,
         active_mtu: ETHERNET_MTU as u8,

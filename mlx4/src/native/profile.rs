@@ -29,6 +29,11 @@ pub struct Profile {
     pub cqs: u32,
     /// Queue pairs.
     pub qps: u32,
+    /// Shared receive queues.
+    pub srqs: u32,
+    /// Completion channels, multicast memberships, and handles on XRC domains and on their queue
+    /// pairs. An XRC domain itself takes a PD, a CQ and a region.
+    pub extras: u32,
     /// Memory regions.
     pub regions: u32,
     /// Translation entries. A region or a queue takes one for each page, or for each larger block
@@ -47,6 +52,8 @@ impl Profile {
         pds: 256,
         cqs: 512,
         qps: 512,
+        srqs: 64,
+        extras: 256,
         regions: 4096,
         mtt_entries: 1 << 19,
         ports: [None; 2],
@@ -60,6 +67,8 @@ impl Profile {
         pds: 32,
         cqs: 16,
         qps: 16,
+        srqs: 4,
+        extras: 16,
         regions: 64,
         mtt_entries: 4096,
         ..Self::DEFAULT
@@ -71,6 +80,8 @@ impl Profile {
             + self.pds as u64
             + self.cqs as u64
             + self.qps as u64
+            + self.srqs as u64
+            + self.extras as u64
             + self.regions as u64;
         saturate(sum)
     }

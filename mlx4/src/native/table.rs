@@ -4,15 +4,16 @@
 //! place in the stretch gives the number that the card knows the object by. Freed slots queue up
 //! behind the others, so no number comes back sooner than it must.
 
-use core::ops::{Deref, DerefMut};
+use core::ops::{Deref, DerefMut, Range};
 use core::ptr::NonNull;
 
 use uverbs::{Errno, Fault};
 
 use super::Profile;
+use super::inbox::Mail;
 use super::list::{Field, Link, List, NONE};
 use super::mtt::{Extent, MttAllocator, Run};
-use super::verbs::{Cq, FastRegion, Qp, Region};
+use super::verbs::{Cq, Domain, FastRegion, Membership, Qp, Reference, Region, Srq};
 
 /// Among the file's objects, or else among the free slots of its kind.
 const MEMBERSHIP: Field = |slot| &mut slot.link;
@@ -28,6 +29,7 @@ pub struct Slot {
     generation: u32,
     link: Link,
     pub(super) extent: Extent,
+    pub(super) mail: Mail,
 }
 
 impl Slot {
@@ -39,6 +41,7 @@ impl Slot {
         generation: 0,
         link: Link::DETACHED,
         extent: Extent::UNUSED,
+        mail: Mail::NONE,
     };
 }
 
@@ -55,6 +58,11 @@ pub(super) enum Object {
     Pd,
     Cq(Cq),
     Qp(Qp),
+    Srq(Srq),
+    Channel,
+    Membership(Membership),
+    Domain(Domain),
+    Reference(Reference),
     Region(Region),
     FastRegion(FastRegion),
     Window {
@@ -69,12 +77,19 @@ pub(super) enum Object {
 
 impl Object {
     /// The handles of the objects that must outlive this one.
-    fn dependencies(&self) -> [u32; 3] {
+    pub(super) fn dependencies(&self) -> [u32; 4] {
         match self {
-            Self::Qp(qp) => [qp.pd, qp.send_cq, qp.receive_cq],
-            Self::Region(region) => [region.pd, NONE, NONE],
-            Self::FastRegion(FastRegion { pd, .. }) | Self::Window { pd } => [*pd, NONE, NONE],
-            _ => [NONE; 3],
+            Self::Qp(qp) => [qp.pd, qp.send_cq, qp.receive_cq, qp.srq],
+            Self::Srq(srq) => [srq.pd, srq.cq, srq.domain, NONE],
+            Self::Cq(cq) => [cq.channel, cq.backing, NONE, NONE],
+            Self::Membership(membership) => [membership.qp, NONE, NONE, NONE],
+            Self::Domain(domain) => [domain.cq, NONE, NONE, NONE],
+            Self::Reference(reference) => [reference.target, reference.domain, NONE, NONE],
+            Self::Region(region) => [region.pd, NONE, NONE, NONE],
+            Self::FastRegion(FastRegion { pd, .. }) | Self::Window { pd } => {
+                [*pd, NONE, NONE, NONE]
+            }
+            _ => [NONE; 4],
         }
     }
 
@@ -83,6 +98,10 @@ impl Object {
             Self::Pd => Some(Kind::Pd),
             Self::Cq(_) => Some(Kind::Cq),
             Self::Qp(_) => Some(Kind::Qp),
+            Self::Srq(_) => Some(Kind::Srq),
+            Self::Channel => Some(Kind::Channel),
+            Self::Domain(_) => Some(Kind::Domain),
+            Self::Membership(_) | Self::Reference(_) => Some(Kind::Extra),
             Self::Region(_) | Self::FastRegion(_) => Some(Kind::Region),
             Self::Window { .. } => Some(Kind::Window),
             Self::Free | Self::File(_) | Self::Abandoned { .. } => None,
@@ -108,9 +127,16 @@ pub(super) enum Kind {
     Pd,
     Cq,
     Qp,
+    Srq,
+    /// What the card has no number for.
+    Extra,
     Region,
     /// It takes the slot of a region.
     Window,
+    /// It takes the slot of an extra.
+    Channel,
+    /// It takes the slot of a PD.
+    Domain,
 }
 
 /// A number or an index of each kind that the card has.
@@ -120,6 +146,7 @@ pub(super) struct Numbers {
     pub(super) pd: u32,
     pub(super) cq: u32,
     pub(super) qp: u32,
+    pub(super) srq: u32,
     pub(super) mpt: u32,
     pub(super) mtt: u32,
 }
@@ -158,7 +185,7 @@ impl DerefMut for Slots {
 
 pub(super) struct Table {
     slots: Slots,
-    stretches: [Stretch; 5],
+    stretches: [Stretch; 7],
     mtts: MttAllocator,
 }
 
@@ -176,6 +203,8 @@ impl Table {
             (Kind::Pd, profile.pds, first.pd, "raise Profile::pds"),
             (Kind::Cq, profile.cqs, first.cq, "raise Profile::cqs"),
             (Kind::Qp, profile.qps, first.qp, "raise Profile::qps"),
+            (Kind::Srq, profile.srqs, first.srq, "raise Profile::srqs"),
+            (Kind::Extra, profile.extras, 0, "raise Profile::extras"),
             (Kind::Region, profile.regions, first.mpt, "raise Profile::regions"),
         ]
         .map(|(kind, count, first_number, when_full)| {
@@ -191,13 +220,12 @@ impl Table {
 
     /// The handle that the next object of this kind will get.
     pub(super) fn vacancy(&self, kind: Kind) -> Result<u32, Fault> {
-        let stretch =
-            self.stretches.iter().find(|stretch| stretch.kind == kind).ok_or(Errno::EINVAL)?;
+        let stretch = self.stretch(kind).ok_or(Errno::EINVAL)?;
         let handle = Some(stretch.free.first).filter(|&handle| handle != NONE);
         handle.ok_or(Fault::advising(Errno::ENOMEM, stretch.when_full))
     }
 
-    /// Fills a [`vacancy`](Self::vacancy) with an object of `file`, or with a file of no file.
+    /// Fills a [`vacancy`](Self::vacancy) with an object of `file`, or of no file.
     pub(super) fn insert(&mut self, file: u32, handle: u32, object: Object) {
         if let Some(stretch) = stretch_of(&mut self.stretches, handle) {
             stretch.free.remove(&mut self.slots, MEMBERSHIP, handle);
@@ -206,7 +234,7 @@ impl Table {
             slot.file = file;
         }
         self.replace(handle, object);
-        let is_leaf = object.dependencies() != [NONE; 3];
+        let is_leaf = object.dependencies() != [NONE; 4];
         let push = if is_leaf { List::push_front } else { List::push_back };
         self.change_objects(file, |objects, slots| push(objects, slots, MEMBERSHIP, handle));
     }
@@ -225,6 +253,7 @@ impl Table {
     }
 
     pub(super) fn remove(&mut self, handle: u32) {
+        self.withdraw_events(handle);
         self.replace(handle, Object::Free);
         let Some(slot) = self.slots.get_mut(handle as usize) else { return };
         slot.generation = slot.generation.wrapping_add(1);
@@ -237,9 +266,18 @@ impl Table {
 
     /// The object that a command names. As under Linux, each file sees only its own.
     pub(super) fn find(&self, file: u32, handle: u32, kind: Kind) -> Result<Object, Errno> {
-        let slot = self.slots.get(handle as usize).filter(|slot| slot.file == file);
-        match slot.and_then(|slot| slot.object.kind()) {
-            Some(found) if found == kind => Ok(self.object(handle)),
+        self.resolve(file, handle, kind).map(|handle| self.object(handle))
+    }
+
+    /// As [`find`](Self::find), but gives its slot, which differs from that of a reference to it.
+    pub(super) fn resolve(&self, file: u32, handle: u32, kind: Kind) -> Result<u32, Errno> {
+        let target = match self.object(handle) {
+            _ if self.owner(handle) != file => NONE,
+            Object::Reference(reference) => reference.target,
+            _ => handle,
+        };
+        match self.object(target).kind() {
+            Some(found) if found == kind => Ok(target),
             Some(_) => Err(Errno::EINVAL),
             None => Err(Errno::ENOENT),
         }
@@ -265,6 +303,22 @@ impl Table {
     pub(super) fn number(&self, handle: u32) -> u32 {
         let stretch = self.stretches.iter().find(|stretch| stretch.holds(handle));
         stretch.map_or(NONE, |stretch| stretch.first_number + (handle - stretch.start))
+    }
+
+    /// The inverse of [`number`](Self::number).
+    pub(super) fn handle(&self, kind: Kind, number: u32) -> u32 {
+        let place = self.stretch(kind).and_then(|stretch| number.checked_sub(stretch.first_number));
+        place.and_then(|place| self.handles(kind).nth(place as usize)).unwrap_or(NONE)
+    }
+
+    /// The stretch of slots of one kind.
+    pub(super) fn handles(&self, kind: Kind) -> Range<u32> {
+        self.stretch(kind).map_or(0..0, |stretch| stretch.start..stretch.end)
+    }
+
+    /// The file that an object belongs to.
+    pub(super) fn owner(&self, handle: u32) -> u32 {
+        self.slot(handle).file
     }
 
     pub(super) fn file(&mut self, file: u32) -> Option<&mut OpenFile> {
@@ -295,6 +349,14 @@ impl Table {
 
     pub(super) fn free_mtts(&mut self, run: Run) {
         self.mtts.free(&mut self.slots, run);
+    }
+
+    pub(super) fn slots_mut(&mut self) -> &mut [Slot] {
+        &mut self.slots
+    }
+
+    fn stretch(&self, kind: Kind) -> Option<&Stretch> {
+        self.stretches.iter().find(|stretch| stretch.kind == kind)
     }
 
     fn slot(&self, handle: u32) -> &Slot {

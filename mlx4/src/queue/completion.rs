@@ -21,6 +21,7 @@ pub struct Completion<'c> {
     pub(super) part: Part,
     /// Decoded only on demand, so that a caller pays for the fields it reads.
     pub(super) cqe: Cqe,
+    pub(super) has_timestamp: bool,
 }
 
 /// How a completion relates to the CQE that brought it.
@@ -67,7 +68,8 @@ pub enum Done {
 }
 
 impl Completion<'_> {
-    /// The queue pair that the request was posted on.
+    /// The queue pair that the request was posted on, or that took the shared receive. An XRC
+    /// receive can come through one that this owner does not have; the handle is then a stale one.
     #[inline(always)]
     pub fn qp(&self) -> QpId {
         self.qp
@@ -142,6 +144,13 @@ impl Completion<'_> {
     pub fn invalidated_key(&self) -> Option<u32> {
         (self.receive_opcode()? == ReceiveOpcode::SendInvalidate)
             .then_some(self.cqe.immediate.get())
+    }
+
+    /// When the card wrote it, by the low 48 bits of its [`Clock`](crate::Clock), if the queue has
+    /// timestamps.
+    #[inline(always)]
+    pub fn timestamp(&self) -> Option<u64> {
+        self.has_timestamp.then(|| self.cqe.timestamp())
     }
 
     /// What took the receive, if this is the end of one that succeeded.

@@ -1,20 +1,21 @@
 //! How large a queue pair is to be, and the rings that follow from that.
 
 use uverbs::abi::QueryDeviceReply;
-use uverbs::{Attachment, Error};
+use uverbs::{Attachment, Error, QpType};
 
 use super::inline;
 use super::ledger::LedgerShape;
 use super::ring::Shape;
 use crate::hw::wqe::{
-    CHUNK, ControlSegment, DataSegment, MAX_SEND_SIZE, PREFETCH_WINDOW, RemoteAddressSegment,
+    CHUNK, ControlSegment, DataSegment, DatagramSegment, MAX_SEND_SIZE, PREFETCH_WINDOW,
+    RemoteAddressSegment,
 };
 
-/// The segments before the data of an RDMA write, which has the most of any request with a list.
-const RELIABLE_HEADER: usize = size_of::<ControlSegment>() + size_of::<RemoteAddressSegment>();
+/// The size of an entry of a list.
+const ENTRY: u32 = size_of::<DataSegment>() as u32;
 
 /// A CQE names its WQE in 16 bits, so a ring cannot tell more requests apart.
-const MAX_DEPTH: u32 = 1 << 15;
+pub(super) const MAX_DEPTH: u32 = 1 << 15;
 
 /// How much a queue pair takes at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,12 +30,26 @@ pub struct QpLimits {
     pub receive_pieces: u32,
     /// Bytes of [`Inline`](super::Inline) data in one request.
     pub inline: u32,
+    /// Messages of up to this many bytes arrive in the receive ring, which saves the card a write to
+    /// another page. If it is not 0, post with [`inline_receiver`](super::Queues::inline_receiver).
+    pub inline_receive: u32,
+}
+
+impl QpLimits {
+    pub(super) const NONE: Self = Self {
+        send_depth: 0,
+        receive_depth: 0,
+        send_pieces: 0,
+        receive_pieces: 0,
+        inline: 0,
+        inline_receive: 0,
+    };
 }
 
 impl Default for QpLimits {
     /// 64 requests each way, in the smallest WQEs that the card has.
     fn default() -> Self {
-        Self { send_depth: 64, receive_depth: 64, send_pieces: 1, receive_pieces: 1, inline: 0 }
+        Self { send_depth: 64, receive_depth: 64, send_pieces: 1, receive_pieces: 1, ..Self::NONE }
     }
 }
 
@@ -47,18 +62,30 @@ pub struct QpConfig {
     pub attachment: Attachment,
     /// Where receives complete, if not with the sends.
     pub receive_cq: Option<super::Cq>,
+    /// Takes its receives from this queue, and has no queue of its own. They complete where that
+    /// queue's do.
+    pub shared_receives: Option<super::Srq>,
 }
 
 /// The rings of a queue pair. They share one buffer, which the kernel divides by the same rules.
 pub(super) struct Geometry {
     pub(super) send: LedgerShape,
-    pub(super) receive: LedgerShape,
+    pub(super) receive: Option<LedgerShape>,
     pub(super) limits: QpLimits,
 }
 
 impl Geometry {
-    pub(super) fn new(wanted: &QpLimits, device: &QueryDeviceReply) -> Result<Self, Error> {
-        let header = RELIABLE_HEADER;
+    pub(super) fn new(
+        transport: QpType,
+        config: &QpConfig,
+        device: &QueryDeviceReply,
+    ) -> Result<Self, Error> {
+        let receives = transport != QpType::XrcSend && config.shared_receives.is_none();
+        let wanted = &match config.limits {
+            limits if receives => limits,
+            limits => QpLimits { receive_depth: 0, receive_pieces: 0, inline_receive: 0, ..limits },
+        };
+        let header = longest_header(transport);
         let max_depth = device.max_qp_wr.min(MAX_DEPTH);
         let max_pieces = device.max_sge.min(pieces_in(MAX_SEND_SIZE - header));
         let checks = [
@@ -67,12 +94,13 @@ impl Geometry {
             ("the number of send pieces", wanted.send_pieces, max_pieces),
             ("the number of receive pieces", wanted.receive_pieces, max_pieces),
             ("the inline size", wanted.inline, inline::capacity(header, MAX_SEND_SIZE) as u32),
+            ("the inline receive size", wanted.inline_receive, max_pieces * ENTRY),
         ];
         for (what, asked, limit) in checks {
             Error::check_limit(what, asked.into(), limit.into())?;
         }
 
-        let list_end = header + wanted.send_pieces as usize * size_of::<DataSegment>();
+        let list_end = header + wanted.send_pieces.max(1) as usize * size_of::<DataSegment>();
         let stride = list_end
             .max(inline::end(header, wanted.inline as usize))
             .max(CHUNK)
@@ -87,12 +115,11 @@ impl Geometry {
         let send =
             LedgerShape { ring, pieces: pieces_in(wqe_size - header).min(max_pieces).max(1) };
 
-        let pieces = wanted.receive_pieces.next_power_of_two();
-        let stride = pieces * size_of::<DataSegment>() as u32;
-        let receive = LedgerShape {
-            ring: Shape { slots: wanted.receive_depth.next_power_of_two(), stride },
-            pieces,
-        };
+        let pieces =
+            wanted.receive_pieces.max(wanted.inline_receive.div_ceil(ENTRY)).next_power_of_two();
+        let ring =
+            Shape { slots: wanted.receive_depth.next_power_of_two(), stride: pieces * ENTRY };
+        let receive = receives.then_some(LedgerShape { ring, pieces });
 
         // The depths stay as asked, so that callers can size their completion queues from them.
         let inline = inline::capacity(header, wqe_size) as u32;
@@ -101,7 +128,8 @@ impl Geometry {
             receive,
             limits: QpLimits {
                 send_pieces: send.pieces,
-                receive_pieces: pieces,
+                receive_pieces: if receives { pieces } else { 0 },
+                inline_receive: if wanted.inline_receive == 0 { 0 } else { ring.stride },
                 inline,
                 ..*wanted
             },
@@ -110,14 +138,28 @@ impl Geometry {
 
     /// The bytes that the card uses.
     pub(super) fn ring_bytes(&self) -> usize {
-        self.send.ring.bytes() + self.receive.ring.bytes()
+        self.send.ring.bytes() + self.receive.map_or(0, |receive| receive.ring.bytes())
     }
 
     /// Where the send and the receive ring start: the one with the larger stride goes first.
     pub(super) fn ring_offsets(&self) -> (usize, usize) {
-        let (send, receive) = (self.send.ring, self.receive.ring);
-        if receive.stride > send.stride { (receive.bytes(), 0) } else { (0, send.bytes()) }
+        match self.receive {
+            Some(LedgerShape { ring, .. }) if ring.stride > self.send.ring.stride => {
+                (ring.bytes(), 0)
+            }
+            _ => (0, self.send.ring.bytes()),
+        }
     }
+}
+
+/// The most bytes that come before the data of a request with a list.
+fn longest_header(transport: QpType) -> usize {
+    size_of::<ControlSegment>()
+        + match transport {
+            QpType::Datagram => size_of::<DatagramSegment>(),
+            QpType::RawPacket => 0,
+            _ => size_of::<RemoteAddressSegment>(),
+        }
 }
 
 fn pieces_in(bytes: usize) -> u32 {

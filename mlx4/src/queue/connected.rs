@@ -6,8 +6,8 @@ use zerocopy::{Immutable, IntoBytes};
 
 use super::payload::{Piece, Use};
 use super::send::Operation;
-use super::{Payload, Pieces, Reliable, Sender};
-use crate::hw::wqe::{AtomicSegment, RemoteAddressSegment, SendOpcode};
+use super::{Acknowledged, Payload, Pieces, Requester, Sender};
+use crate::hw::wqe::{AtomicSegment, MAX_READ_PIECES, RemoteAddressSegment, SendOpcode};
 
 /// The size of what an atomic operation works on, and its alignment.
 const WORD: u64 = size_of::<u64>() as u64;
@@ -23,7 +23,7 @@ fn rdma(opcode: SendOpcode, remote: &RemoteRegion) -> Operation<RemoteAddressSeg
 }
 
 #[allow(clippy::missing_errors_doc, reason = "they are the same for all, and `Sender` has them")]
-impl<'c, S: Syscalls> Sender<'_, 'c, S, Reliable> {
+impl<'c, S: Syscalls, T: Requester> Sender<'_, 'c, S, T> {
     /// Sends a message into the peer's next receive.
     #[inline(always)]
     pub fn send<P: Payload<'c>>(
@@ -72,7 +72,7 @@ impl<'c, S: Syscalls> Sender<'_, 'c, S, Reliable> {
 }
 
 #[allow(clippy::missing_errors_doc, reason = "they are the same for all, and `Sender` has them")]
-impl<'c, S: Syscalls> Sender<'_, 'c, S, Reliable> {
+impl<'c, S: Syscalls, T: Acknowledged> Sender<'_, 'c, S, T> {
     /// Sends a message, and invalidates the peer's key `rkey`: that of a type 2 window or of a
     /// fast-registered region.
     #[inline(always)]
@@ -95,6 +95,9 @@ impl<'c, S: Syscalls> Sender<'_, 'c, S, Reliable> {
         remote: &RemoteRegion,
         work: impl Into<Work>,
     ) -> Result<(), Rejected<P, PostError>> {
+        if into.pieces().len() > MAX_READ_PIECES {
+            return Err(Rejected { error: PostError::TooManyPieces, value: into });
+        }
         let operation = Operation { usage: Use::Sink, ..rdma(SendOpcode::Read, remote) };
         self.post(operation, into, work.into())
     }

@@ -1,108 +1,42 @@
-//! Completion queues: their rings, and their creation and destruction.
-
-use core::ptr::NonNull;
+//! Creating, resizing and destroying completion queues, and keeping them from overrunning.
 
 use uverbs::Error;
-use uverbs::abi::{CreateCq, DestroyCq};
+use uverbs::abi::{self as verbs, CreateCqEx, DestroyCq, ResizeCq};
 use uverbs::sys::{PageRequest, Pages, Syscalls};
-use volatile::VolatilePtr;
 
-use super::ring::{Ring, Shape};
-use super::{Cq, Queues};
-use crate::hw::MASK_24;
-use crate::hw::cqe::{Cqe, payload_offset};
-use crate::{abi, barrier};
+use super::cqe_ring::CqeRing;
+use super::ring::Shape;
+use super::{Cq, Queues, address};
+use crate::abi;
 
 /// The owner bit and the 24-bit consumer index cannot describe a larger ring.
 const MAX_CAPACITY: u32 = (1 << 23) - 1;
 
+/// What a completion queue is to be.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CqConfig {
+    /// The least that it must hold: the sum of the depths of the queues that will complete on it.
+    pub capacity: u32,
+    /// Whether it can be [armed](Queues::arm).
+    pub notifications: bool,
+    /// The interrupt vector of those notifications. Linux has several, and the native driver one.
+    pub vector: u32,
+    /// Whether completions have a [timestamp](super::Completion::timestamp).
+    pub timestamps: bool,
+}
+
 pub(super) struct CompletionQueue {
     pub(super) ring: CqeRing,
+    pub(super) has_timestamps: bool,
+    /// If it has notifications: one more than those that were taken.
+    pub(super) sequence: Option<u32>,
     pub(super) pages: Pages,
-    handle: u32,
-    response: abi::CreateCqReply,
-    /// The completions that its queue pairs can have waiting.
+    pub(super) handle: u32,
+    pub(super) response: abi::CreateCqReply,
+    /// The completions that its queues can have waiting.
     reserved: u32,
     /// The send and receive queues that complete on it.
     users: u32,
-}
-
-/// A ring of CQEs, and the record that tells the card how far they are read.
-///
-/// The record is also where that index is kept, so the two cannot disagree.
-#[derive(Clone, Copy)]
-pub(super) struct CqeRing {
-    /// Offset so that each slot starts at its entry's [`Cqe`].
-    ring: Ring,
-    record: NonNull<u32>,
-}
-
-impl CqeRing {
-    #[inline(always)]
-    pub(super) fn consumer_index(self) -> u32 {
-        // SAFETY: the record lives as long as the queue, and the card only reads it.
-        u32::from_be(unsafe { self.record.read() })
-    }
-
-    /// Lets the card overwrite the entries before `index`.
-    #[inline(always)]
-    pub(super) fn consume_until(self, index: u32) {
-        barrier::from_device();
-        // SAFETY: the record lives as long as the queue.
-        unsafe { self.record.write_volatile((index & MASK_24).to_be()) };
-    }
-
-    /// Entry number `index`, if the card has written it.
-    #[inline(always)]
-    pub(super) fn peek(self, index: u32) -> Option<Cqe> {
-        let cqe = self.ring.slot(index).cast::<Cqe>();
-        // SAFETY: the slot holds a CQE, whose last byte the card writes last.
-        let owner_opcode = unsafe {
-            VolatilePtr::new(NonNull::new_unchecked(&raw mut (*cqe.as_ptr()).owner_opcode))
-        }
-        .read();
-        if (owner_opcode & Cqe::OWNER == 0) != (Cqe::owner_at(index, self.ring.slots()) == 0) {
-            return None;
-        }
-        barrier::from_device();
-        // SAFETY: the card leaves the entry alone until the consumer index has passed it.
-        Some(Cqe { owner_opcode, ..unsafe { cqe.read() } })
-    }
-
-    fn capacity(self) -> u32 {
-        self.ring.slots() - 1
-    }
-
-    /// Removes the waiting entries of a queue pair that the card has let go of. The others keep
-    /// their order: they move towards the newest, and the consumer index follows.
-    fn purge(self, qpn: u32) {
-        let first = self.consumer_index();
-        let waiting =
-            (0..self.capacity()).take_while(|nth| self.peek(first + nth).is_some()).count() as u32;
-        let mut removed = 0;
-        for index in (first..first + waiting).rev() {
-            match self.peek(index) {
-                Some(mut cqe) if cqe.qpn() != qpn => {
-                    let owner = Cqe::owner_at(index + removed, self.ring.slots());
-                    cqe.owner_opcode = cqe.owner_opcode & !Cqe::OWNER | owner;
-                    // SAFETY: the target is a waiting entry, which the card leaves alone.
-                    unsafe { self.ring.slot(index + removed).cast::<Cqe>().write(cqe) };
-                }
-                _ => removed += 1,
-            }
-        }
-        barrier::to_device();
-        self.consume_until(first + removed);
-    }
-}
-
-impl CompletionQueue {
-    /// Forgets a send or receive queue of `depth` whose queue pair was destroyed.
-    pub(super) fn detach(&mut self, qpn: u32, depth: u32) {
-        self.ring.purge(qpn);
-        self.reserved -= depth;
-        self.users -= 1;
-    }
 }
 
 impl<S: Syscalls> Queues<'_, S> {
@@ -113,40 +47,78 @@ impl<S: Syscalls> Queues<'_, S> {
     ///
     /// [`Error::OverLimit`], [`Error::TableFull`], or a failed allocation or command.
     pub fn create_cq(&mut self, capacity: u32) -> Result<Cq, Error> {
-        let limit = self.context.device().max_cqe.min(MAX_CAPACITY);
-        Error::check_limit("the capacity of a completion queue", capacity.into(), limit.into())?;
-        let vacancy = self.table.vacancy()?;
-        let cqe_size = self.context.provider().cqe_size();
-        let shape =
-            Shape { slots: (capacity.max(1) + 1).next_power_of_two(), stride: cqe_size as u32 };
-        let pages = self.context.allocate_pages(&PageRequest::new(shape.bytes()))?;
-        let (start, record) = (pages.bytes.cast::<u8>(), self.fresh_record(vacancy).cast::<u32>());
+        self.create_cq_with(&CqConfig { capacity, ..CqConfig::default() })
+    }
 
-        let request = CreateCq { cqe: shape.slots - 1, comp_channel: -1, ..CreateCq::default() };
-        let private = abi::CreateCq {
-            buf_addr: start.expose_provenance().get() as u64,
-            db_addr: record.expose_provenance().get() as u64,
+    /// Creates a completion queue with notifications or timestamps.
+    ///
+    /// # Errors
+    ///
+    /// As for [`create_cq`](Self::create_cq).
+    pub fn create_cq_with(&mut self, config: &CqConfig) -> Result<Cq, Error> {
+        let (shape, vacancy) = (self.cq_shape(config.capacity)?, self.table.vacancy()?);
+        let request = CreateCqEx {
+            user_handle: vacancy.tag(),
+            cqe: shape.slots - 1,
+            comp_vector: config.vector,
+            comp_channel: if config.notifications { self.channel()?.cast_signed() } else { -1 },
+            flags: if config.timestamps { verbs::CQ_FLAGS_TIMESTAMP_COMPLETION } else { 0 },
+            ..CreateCqEx::default()
         };
+        let pages = self.context.allocate_pages(&PageRequest::new(shape.bytes()))?;
+        let (start, record) = (pages.bytes.cast::<u8>(), self.fresh_record(vacancy));
+        let private = abi::CreateCq { buf_addr: address(start), db_addr: address(record) };
         // Zeros would look like completions; the kernel or the firmware sets each entry's owner bit.
         // SAFETY: the ring and the record are freed only once the queue is destroyed.
         let ((reply, response), pages) =
             unsafe { self.create_on(pages, shape.bytes(), &request, &private) }?;
-        // SAFETY: each entry has a CQE at that offset, and only the CQE is ever accessed.
-        let entries = unsafe { Ring::new(start.add(payload_offset(cqe_size)), shape) };
-        let ring = CqeRing { ring: entries, record };
         let queue = CompletionQueue {
-            ring,
+            // SAFETY: as above.
+            ring: unsafe { CqeRing::new(start, shape, record) },
+            has_timestamps: config.timestamps,
+            sequence: config.notifications.then_some(1),
             pages,
-            handle: reply.cq_handle,
+            handle: reply.base.cq_handle,
             response,
             reserved: 0,
             users: 0,
         };
-        Ok(self.table.insert_cq(vacancy, queue))
+        Ok(self.table.insert(vacancy, queue))
     }
 
-    fn completion_queue(&self, cq: Cq) -> Result<&CompletionQueue, Error> {
-        self.table.cq(cq).ok_or(Error::StaleHandle)
+    /// Gives a completion queue room for at least `capacity` completions, while its queues go on
+    /// working. Those that wait are kept.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OverLimit`] if the device has no such size, or if its queues could overrun it;
+    /// [`Error::StaleHandle`]; or a failed allocation or command. Nothing has changed.
+    pub fn resize_cq(&mut self, cq: Cq, capacity: u32) -> Result<(), Error> {
+        let (queue, shape) = (self.table.find(cq)?, self.cq_shape(capacity)?);
+        let request = ResizeCq { cq_handle: queue.handle, cqe: shape.slots - 1 };
+        check_total_depth(queue.reserved.into(), request.cqe)?;
+        // The kernel would report success, and stay on the old ring.
+        if request.cqe == queue.ring.capacity() {
+            return Ok(());
+        }
+        let pages = self.context.allocate_pages(&PageRequest::new(shape.bytes()))?;
+        let start = pages.bytes.cast::<u8>();
+        let private = abi::ResizeCq { buf_addr: address(start) };
+        // SAFETY: the new ring is freed only once the queue has left it, as it now has the old one.
+        unsafe {
+            let (_, pages) = self.create_on(pages, shape.bytes(), &request, &private)?;
+            let queue = self.table.find_mut(cq)?;
+            queue.ring = queue.ring.move_to(start, shape);
+            self.context.backend().free(core::mem::replace(&mut queue.pages, pages));
+        }
+        Ok(())
+    }
+
+    fn cq_shape(&self, capacity: u32) -> Result<Shape, Error> {
+        let limit = self.context.device().max_cqe.min(MAX_CAPACITY);
+        Error::check_limit("the capacity of a completion queue", capacity.into(), limit.into())?;
+        let stride = self.context.provider().cqe_size() as u32;
+        Ok(Shape { slots: (capacity.max(1) + 1).next_power_of_two(), stride })
     }
 
     /// How many completions a queue really has room for.
@@ -155,7 +127,7 @@ impl<S: Syscalls> Queues<'_, S> {
     ///
     /// [`Error::StaleHandle`].
     pub fn cq_capacity(&self, cq: Cq) -> Result<u32, Error> {
-        self.completion_queue(cq).map(|queue| queue.ring.capacity())
+        self.table.find(cq).map(|queue| queue.ring.capacity())
     }
 
     /// The private data that the driver sent when a completion queue was created.
@@ -164,55 +136,68 @@ impl<S: Syscalls> Queues<'_, S> {
     ///
     /// [`Error::StaleHandle`].
     pub fn cq_response(&self, cq: Cq) -> Result<abi::CreateCqReply, Error> {
-        self.completion_queue(cq).map(|queue| queue.response)
+        self.table.find(cq).map(|queue| queue.response)
     }
 
     /// Destroys a completion queue.
     ///
     /// # Errors
     ///
-    /// [`Error::StaleHandle`], [`Error::InUse`] while a queue pair completes on it, or a failed
+    /// [`Error::StaleHandle`], [`Error::InUse`] while a queue completes on it, or a failed
     /// command. The queue then still works, and the call can be repeated.
     pub fn destroy_cq(&mut self, cq: Cq) -> Result<(), Error> {
-        let queue = self.completion_queue(cq)?;
+        let queue = self.table.find(cq)?;
         if queue.users != 0 {
             return Err(Error::InUse("queue pairs"));
         }
         // SAFETY: the queue is this owner's, and its pages are freed only after the card has let go.
         unsafe {
             self.context.destroy(&DestroyCq { cq_handle: queue.handle, reserved: 0 })?;
-            let queue = self.table.remove_cq(cq).ok_or(Error::StaleHandle)?;
+            let queue = self.table.remove(cq)?;
             self.context.backend().free(queue.pages);
         }
         Ok(())
     }
 
     /// Checks that these reservations cannot overrun their queues, and returns the queues' handles.
-    pub(super) fn check_cq_room(&self, wanted: [(Cq, u32); 2]) -> Result<[u32; 2], Error> {
-        let [send, receive] = wanted.map(|(cq, _)| {
-            let queue = self.completion_queue(cq)?;
-            let more: u64 = wanted
-                .iter()
-                .filter(|(other, _)| *other == cq)
-                .map(|&(_, depth)| u64::from(depth))
-                .sum();
-            let what = "the total depth of the queues on this completion queue";
-            Error::check_limit(
-                what,
-                u64::from(queue.reserved) + more,
-                queue.ring.capacity().into(),
+    pub(super) fn check_cq_room<const N: usize>(
+        &self,
+        wanted: [(Cq, u32); N],
+    ) -> Result<[u32; N], Error> {
+        let mut handles = [0; N];
+        for (handle, (cq, _)) in handles.iter_mut().zip(wanted) {
+            let queue = self.table.find(cq)?;
+            let depths = wanted.iter().filter(|(other, _)| *other == cq).map(|&(_, depth)| depth);
+            check_total_depth(
+                depths.chain([queue.reserved]).map(u64::from).sum(),
+                queue.ring.capacity(),
             )?;
-            Ok::<_, Error>(queue.handle)
-        });
-        Ok([send?, receive?])
+            *handle = queue.handle;
+        }
+        Ok(handles)
     }
 
-    pub(super) fn reserve_cq_room(&mut self, checked: [(Cq, u32); 2]) {
+    pub(super) fn reserve_cq_room(&mut self, checked: impl IntoIterator<Item = (Cq, u32)>) {
         for (cq, depth) in checked {
-            if let Some(queue) = self.table.cq_mut(cq) {
-                queue.reserved += depth;
-                queue.users += 1;
-            }
+            self.count_user(Some(cq), |queue| {
+                (queue.reserved, queue.users) = (queue.reserved + depth, queue.users + 1)
+            });
         }
     }
+
+    pub(super) fn release_cq_room(&mut self, reserved: impl IntoIterator<Item = (Cq, u32)>) {
+        for (cq, depth) in reserved {
+            self.count_user(Some(cq), |queue| {
+                (queue.reserved, queue.users) = (queue.reserved - depth, queue.users - 1)
+            });
+        }
+    }
+}
+
+fn check_total_depth(depth: u64, capacity: u32) -> Result<(), Error> {
+    Error::check_limit(
+        "the total depth of the queues on this completion queue",
+        depth,
+        capacity.into(),
+    )
 }

@@ -5,7 +5,7 @@ use zerocopy::transmute;
 
 use super::qp::QueuePair;
 use crate::barrier;
-use crate::hw::uar;
+use crate::hw::uar::{self, CqDoorbell};
 use crate::hw::wqe::{CHUNK, ControlSegment};
 use crate::provider::{BlueFlameLease, Mlx4};
 
@@ -40,6 +40,18 @@ impl<R: Registers> Doorbell<R> {
         barrier::to_device();
         // SAFETY: the page is mapped, and the card only runs WQEs that were posted.
         unsafe { self.uar.write32(uar::SEND_DOORBELL, value) };
+    }
+
+    /// Arms a completion queue, whose record already says the same.
+    ///
+    /// # Safety
+    ///
+    /// The queue is this owner's.
+    #[inline(always)]
+    pub(super) unsafe fn arm(&self, doorbell: CqDoorbell) {
+        barrier::to_device();
+        // SAFETY: the page is mapped, and arming touches no memory.
+        unsafe { self.uar.write64(uar::CQ_DOORBELL, transmute!(doorbell)) };
     }
 
     /// Whether there is a register that a WQE of `size` bytes fits.

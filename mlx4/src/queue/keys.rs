@@ -14,7 +14,7 @@ use zerocopy::{Immutable, IntoBytes};
 
 use super::payload::{Bounds, Payload, Use, sealed::Sealed};
 use super::send::Operation;
-use super::{Reliable, Sender};
+use super::{Requester, Sender};
 use crate::hw::wqe::{
     BindFlags, BindSegment, ControlFlags, FastRegisterSegment, LocalInvalidateSegment, SendOpcode,
     WqeAccess,
@@ -88,7 +88,7 @@ fn invalidation(key: u32) -> LocalInvalidateSegment {
 }
 
 #[allow(clippy::missing_errors_doc, reason = "they are the same for all, and `Sender` has them")]
-impl<'c, S: Syscalls> Sender<'_, 'c, S, Reliable> {
+impl<'c, S: Syscalls, T: Requester> Sender<'_, 'c, S, T> {
     /// Binds `window` to the bytes of `buffer` that count, under a fresh key, and returns what a peer
     /// needs to reach them. A later request on this queue may already carry that to the peer.
     ///

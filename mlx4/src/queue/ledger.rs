@@ -10,6 +10,10 @@ use uverbs::{Buffer, Ticket};
 use super::ring::{Ring, Shape};
 use crate::hw::wqe::{CHUNK, STAMP};
 
+/// Where a queue's indices start. The card sees their low 16 bits, which must start at zero. The rest
+/// wraps early, so that every busy queue shows at once that it can.
+const FIRST_INDEX: u32 = !(u16::MAX as u32);
+
 /// A request's id, and the last of its buffers.
 pub(super) struct Entry<'c> {
     pub(super) buffer: Option<Buffer<'c>>,
@@ -27,6 +31,8 @@ struct Note {
     /// For a request that changes a key: what keeps its slot, and whether it invalidates the key.
     ticket: Option<Ticket>,
     invalidates: bool,
+    /// The bytes that were received into those handed back.
+    scattered: u32,
 }
 
 /// The sizes of a ledger's three arrays.
@@ -64,13 +70,11 @@ pub(super) struct Ledger {
     pub(super) ring: Ring,
     entries: NonNull<u8>,
     pub(super) head: u32,
-    tail: u32,
+    pub(super) tail: u32,
     /// How many requests may be outstanding: zero while the queue cannot take any.
     pub(super) depth: u32,
     outstanding_notes: u32,
     pub(super) pieces: u32,
-    /// The bytes that were received into the leading buffers which are handed back already.
-    pub(super) scattered: u32,
     leading: NonNull<u8>,
     notes: NonNull<Note>,
 }
@@ -88,7 +92,8 @@ pub(super) struct Cursor {
 impl Cursor {
     #[inline(always)]
     pub(super) fn room(&self) -> u32 {
-        self.end.wrapping_sub(self.head)
+        // More than the depth are outstanding where an inline receiver posted them.
+        self.end.wrapping_sub(self.head).cast_signed().max(0).cast_unsigned()
     }
 
     #[inline(always)]
@@ -112,16 +117,24 @@ impl Cursor {
 }
 
 impl Ledger {
+    /// The ledger of a queue that does not exist. It never has room.
+    pub(super) const ABSENT: Self = Self {
+        ring: Ring::ABSENT,
+        entries: NonNull::dangling(),
+        leading: NonNull::dangling(),
+        notes: NonNull::dangling(),
+        head: FIRST_INDEX,
+        tail: FIRST_INDEX,
+        depth: 0,
+        outstanding_notes: 0,
+        pieces: 1,
+    };
+
     /// # Safety
     ///
     /// `wqes` is as [`Ring::new`] requires. `private` is aligned to 8 and has `shape.bytes()` zeroed
     /// bytes that nothing else uses, for as long as the result lives.
-    pub(super) unsafe fn new(
-        wqes: NonNull<u8>,
-        private: NonNull<u8>,
-        shape: LedgerShape,
-        depth: u32,
-    ) -> Self {
+    pub(super) unsafe fn new(wqes: NonNull<u8>, private: NonNull<u8>, shape: LedgerShape) -> Self {
         // SAFETY: the caller's contract.
         unsafe {
             Self {
@@ -129,19 +142,31 @@ impl Ledger {
                 entries: private,
                 leading: private.add(shape.leading_offset()),
                 notes: private.add(shape.notes_offset()).cast(),
-                head: 0,
-                tail: 0,
-                depth,
-                outstanding_notes: 0,
                 pieces: shape.pieces,
-                scattered: 0,
+                ..Self::ABSENT
             }
         }
     }
 
+    /// Starts again from the first slot. Nothing is outstanding.
+    pub(super) fn rewind(&mut self, depth: u32) {
+        (self.head, self.tail, self.depth) = (FIRST_INDEX, FIRST_INDEX, depth);
+    }
+
+    /// Has every request retire by the path that unusual ones take.
+    pub(super) fn treat_all_as_unusual(&mut self) {
+        self.outstanding_notes += 1;
+    }
+
     #[inline(always)]
     pub(super) fn cursor(&self) -> Cursor {
-        let end = self.tail.wrapping_add(self.depth);
+        self.cursor_for(self.depth)
+    }
+
+    /// `depth` is one that the ring was made for.
+    #[inline(always)]
+    pub(super) fn cursor_for(&self, depth: u32) -> Cursor {
+        let end = self.tail.wrapping_add(depth);
         Cursor { ring: self.ring, entries: self.entries, head: self.head, end }
     }
 
@@ -183,16 +208,17 @@ impl Ledger {
         unsafe { self.leading.cast().add(row + usize::from(nth)) }
     }
 
-    /// Keeps the buffers of the request at the head, and notes the `size` of its send WQE. Returns
+    /// Keeps the buffers of request `index`, and notes the `size` of its send WQE. Returns
     /// the last buffer, for its entry.
     ///
     /// # Safety
     ///
-    /// The queue has room, there are at most `pieces` buffers, and the request is pushed next.
+    /// Its slot is vacant, there are at most `pieces` buffers, and its entry is stored next.
     /// See [`Ledger`].
     #[inline(always)]
     pub(super) unsafe fn keep<'c>(
         &mut self,
+        index: u32,
         buffers: impl Iterator<Item = Buffer<'c>>,
         size: usize,
     ) -> Option<Buffer<'c>> {
@@ -200,12 +226,12 @@ impl Ledger {
             Note { later_chunks: (size.saturating_sub(1) / CHUNK) as u8, ..Note::default() };
         let last = buffers.reduce(|earlier, later| {
             // SAFETY: `later` shows that `earlier` is not the last of at most `pieces`.
-            unsafe { self.leading(self.head, note.leading).write(earlier) };
+            unsafe { self.leading(index, note.leading).write(earlier) };
             note.leading += 1;
             later
         });
         if note != Note::default() {
-            *self.note(self.head) = note;
+            *self.note(index) = note;
             self.outstanding_notes += 1;
         }
         last
@@ -223,30 +249,51 @@ impl Ledger {
         self.outstanding_notes += 1;
     }
 
-    /// The next of the oldest request's leading buffers, with the request's id. Once there is none,
-    /// the request is ready for [`pop`](Self::pop).
+    /// Stores the entry of a request that is not at the head.
     ///
     /// # Safety
     ///
-    /// A request is outstanding, and the card has finished with the oldest; `succeeded` only if
-    /// the card has said so. See [`Ledger`].
+    /// Its slot is vacant. See [`Ledger`].
     #[inline(always)]
-    pub(super) unsafe fn take_leading<'c>(&mut self, succeeded: bool) -> Option<(u64, Buffer<'c>)> {
+    pub(super) unsafe fn put(&mut self, index: u32, entry: Entry<'_>) {
+        // SAFETY: the caller's contract.
+        unsafe { self.entry(index).write(entry) };
+    }
+
+    /// The bytes of a receive that went to the buffers which are handed back already.
+    #[inline(always)]
+    pub(super) fn scattered(&mut self, index: u32) -> &mut u32 {
+        &mut self.note(index).scattered
+    }
+
+    /// The next of a request's leading buffers, with the request's id. Once there is none, the
+    /// request is ready for [`take`](Self::take).
+    ///
+    /// # Safety
+    ///
+    /// The request is outstanding, and the card has finished with it; `succeeded` only if the card
+    /// has said so. See [`Ledger`].
+    #[inline(always)]
+    pub(super) unsafe fn take_leading<'c>(
+        &mut self,
+        index: u32,
+        succeeded: bool,
+    ) -> Option<(u64, Buffer<'c>)> {
         if !self.has_notes() {
             return None;
         }
-        let note = *self.note(self.tail);
+        let note = *self.note(index);
         if note.returned < note.leading {
-            self.note(self.tail).returned += 1;
+            self.note(index).returned += 1;
             // SAFETY: `keep` stored this buffer, and the note no longer counts it.
             return Some(unsafe {
-                (self.entry(self.tail).as_ref().id, self.leading(self.tail, note.returned).read())
+                (self.entry(index).as_ref().id, self.leading(index, note.returned).read())
             });
         }
         if note != Note::default() {
             // SAFETY: the WQE took these chunks, and the card has finished with it.
-            unsafe { stamp(self.ring.slot(self.tail), note.later_chunks.into()) };
-            *self.note(self.tail) = Note::default();
+            unsafe { stamp(self.ring.slot(index), note.later_chunks.into()) };
+            *self.note(index) = Note::default();
             self.outstanding_notes -= 1;
             if let Some(ticket) = note.ticket {
                 core::hint::cold_path();
@@ -257,17 +304,38 @@ impl Ledger {
         None
     }
 
-    /// Retires the oldest request.
+    /// A request's entry.
     ///
     /// # Safety
     ///
-    /// As for [`take_leading`](Self::take_leading), which has nothing more to give.
+    /// As for [`take_leading`](Self::take_leading), which has nothing more to give. The caller
+    /// counts the request as retired.
     #[inline(always)]
-    pub(super) unsafe fn pop<'c>(&mut self) -> Entry<'c> {
-        // SAFETY: entries from the tail to the head are initialised, and the tail moves past this one.
-        let entry = unsafe { self.entry(self.tail).read() };
+    pub(super) unsafe fn take<'c>(&mut self, index: u32) -> Entry<'c> {
+        // SAFETY: the entry of an outstanding request is initialised.
+        unsafe { self.entry(index).read() }
+    }
+
+    /// The next thing that a request holds, and whether that was its entry.
+    ///
+    /// # Safety
+    ///
+    /// As for [`take_leading`](Self::take_leading). After its entry, the caller counts it as retired.
+    #[inline(always)]
+    pub(super) unsafe fn take_next<'c>(&mut self, index: u32) -> (bool, Entry<'c>) {
+        // SAFETY: the caller's contract.
+        unsafe {
+            match self.take_leading(index, false) {
+                Some((id, buffer)) => (false, Entry { id, buffer: Some(buffer) }),
+                None => (true, self.take(index)),
+            }
+        }
+    }
+
+    /// Counts the oldest request as retired.
+    #[inline(always)]
+    pub(super) fn advance(&mut self) {
         self.tail = self.tail.wrapping_add(1);
-        entry
     }
 
     /// Retires every request.
@@ -278,14 +346,10 @@ impl Ledger {
     pub(super) unsafe fn drain<'c>(&mut self, returned: &mut dyn FnMut(u64, Buffer<'c>)) {
         while self.outstanding() != 0 {
             // SAFETY: the caller's contract, and a request is outstanding.
-            let (id, buffer) = match unsafe { self.take_leading(false) } {
-                Some((id, buffer)) => (id, Some(buffer)),
-                None => {
-                    // SAFETY: as above.
-                    let Entry { id, buffer } = unsafe { self.pop() };
-                    (id, buffer)
-                }
-            };
+            let (is_last, Entry { id, buffer }) = unsafe { self.take_next(self.tail) };
+            if is_last {
+                self.advance();
+            }
             buffer.into_iter().for_each(|buffer| returned(id, buffer));
         }
     }

@@ -4,17 +4,27 @@ mod completion;
 mod config;
 mod connected;
 mod cq;
+mod cqe_ring;
+mod datagram;
 mod doorbell;
+mod handle;
 mod inline;
 mod keys;
 mod ledger;
+mod multicast;
+mod notify;
 mod payload;
 mod poll;
 mod qp;
 mod receive;
 mod ring;
 mod send;
+mod shared;
+mod srq;
+mod state;
 mod table;
+mod transport;
+mod xrc;
 
 use core::marker::PhantomData;
 use core::mem::ManuallyDrop;
@@ -22,18 +32,28 @@ use core::ptr::NonNull;
 
 pub use completion::{Completion, Done};
 pub use config::{QpConfig, QpLimits};
+pub use cq::CqConfig;
+pub use datagram::{Destination, Grh, Source};
+pub use handle::{Cq, Qp, QpId, Srq, XrcDomain};
 pub use inline::Inline;
 pub use payload::{Payload, Pieces, Sge};
 pub use poll::Completions;
-pub use receive::Receiver;
+pub use receive::{InlineReceiver, Receiver};
 pub use send::Sender;
-pub use table::{Cq, Qp, QpId, QueueSlot, Reliable};
+pub use shared::SharedReceiver;
+pub use srq::{SrqConfig, SrqStatus};
+pub use table::QueueSlot;
+pub use transport::{
+    Acknowledged, Connected, Datagram, Reliable, Requester, Transport, Unreliable, XrcReceive,
+    XrcSend,
+};
 use uverbs::command::{Command, Private, PrivateReply, PrivateRequest};
 use uverbs::sys::{PageRequest, Pages, Placement, Syscalls};
 use uverbs::{Buffer, Error};
+pub use xrc::Sharing;
 
 use self::doorbell::Doorbell;
-use self::table::Table;
+use self::table::{Key, Table};
 use crate::hw::uar::CqRecord;
 use crate::{Context, Mlx4};
 
@@ -51,6 +71,8 @@ pub struct Queues<'c, S: Syscalls> {
     doorbell: Doorbell<S::Registers>,
     /// A doorbell record for each slot.
     records: ManuallyDrop<Pages>,
+    /// The descriptor of its notifications.
+    channel: Option<u32>,
     posted: PhantomData<Buffer<'c>>,
 }
 
@@ -58,7 +80,7 @@ impl<'c, S: Syscalls> Queues<'c, S> {
     /// The most slots that one owner can have.
     pub const MAX_SLOTS: usize = 1 << 20;
 
-    /// An owner with no queues yet. Each completion queue and each queue pair will take one of `slots`.
+    /// An owner with no queues yet. Each queue, XRC domain and multicast membership will take one of `slots`.
     ///
     /// It leases one of the context's BlueFlame registers, if one is left.
     ///
@@ -79,6 +101,7 @@ impl<'c, S: Syscalls> Queues<'c, S> {
             table: Table::new(slots),
             doorbell: Doorbell::new(context.provider()),
             records: ManuallyDrop::new(records),
+            channel: None,
             posted: PhantomData,
         })
     }
@@ -131,6 +154,25 @@ impl<'c, S: Syscalls> Queues<'c, S> {
         }
     }
 
+    /// Memory for a ring and, on later pages that the card is not given, for its private part.
+    /// Returns where that part starts.
+    fn allocate_ring(&self, ring: usize, private: usize) -> Result<(Pages, usize), Error> {
+        let pinned = ring.next_multiple_of(self.context.backend().page_size());
+        Ok((self.context.allocate_pages(&PageRequest::new(pinned + private))?, pinned))
+    }
+
+    /// Changes the count of those that use a queue or a domain, if there is one.
+    fn count_user<K: Key>(&mut self, key: Option<K>, change: impl FnOnce(&mut K::Value)) {
+        key.and_then(|key| self.table.get_mut(key)).map(change);
+    }
+
+    /// What cannot be destroyed stays in the table.
+    fn destroy_all<K: Key>(&mut self, destroy: impl Fn(&mut Self, K) -> Result<(), Error>) {
+        for index in self.table.indices() {
+            let _gone_or_kept = self.table.key_in(index).map(|key| destroy(self, key));
+        }
+    }
+
     /// The zeroed doorbell record of a vacant slot.
     fn fresh_record(&mut self, slot: table::Vacancy) -> NonNull<CqRecord> {
         // SAFETY: there is a record for each slot, and no queue has this one.
@@ -142,6 +184,11 @@ impl<'c, S: Syscalls> Queues<'c, S> {
     }
 }
 
+/// A pointer, as a command carries it.
+fn address<T>(pointer: NonNull<T>) -> u64 {
+    pointer.expose_provenance().get() as u64
+}
+
 impl<S: Syscalls> Drop for Queues<'_, S> {
     fn drop(&mut self) {
         // A forked child has neither the rings nor the right to destroy them.
@@ -149,18 +196,15 @@ impl<S: Syscalls> Drop for Queues<'_, S> {
             return;
         }
         self.give_up_blueflame();
-        for index in self.table.indices() {
-            if let Some(qp) = self.table.qp_in(index) {
-                // What cannot be destroyed stays in the table, and is dealt with below.
-                let _ = self.destroy_qp(qp, |_, _| {});
-            }
-        }
-        for index in self.table.indices() {
-            if let Some(cq) = self.table.cq_in(index) {
-                let _ = self.destroy_cq(cq);
-            }
-        }
+        self.destroy_all(|queues, qp| {
+            queues.leave_all(qp).and_then(|()| queues.destroy_qp(qp, |_, _| {}))
+        });
+        self.destroy_all(|queues, srq| queues.destroy_srq(srq, |_, _| {}));
+        self.destroy_all(Self::close_xrc_domain);
+        self.destroy_all(Self::destroy_cq);
         let backend = self.context.backend();
+        // SAFETY: the descriptor is this owner's.
+        self.channel.into_iter().for_each(|channel| unsafe { backend.close(channel) });
         // SAFETY: the pages are this backend's, and this is their last use by the CPU. They are freed
         // only if no queue is left for the card to use them; posted buffers stay out for good.
         unsafe {

@@ -1,15 +1,16 @@
 //! Polling a completion queue.
 
+use core::slice;
 use core::time::Duration;
 
 use uverbs::sys::Syscalls;
 use uverbs::{Error, PostError};
 
 use super::completion::Part;
-use super::cq::CqeRing;
+use super::cqe_ring::CqeRing;
 use super::ledger::{Entry, Ledger};
 use super::table::Table;
-use super::{Completion, Cq, QpId, Queues};
+use super::{Completion, Cq, QpId, Queues, Srq, srq};
 use crate::hw::cqe::{Cqe, ReceiveOpcode};
 
 /// The completions that are waiting on a queue. After a `None`, more may arrive.
@@ -17,6 +18,7 @@ pub struct Completions<'q, 'c> {
     table: &'q mut Table<'c>,
     ring: CqeRing,
     index: u32,
+    has_timestamps: bool,
 }
 
 impl<'c, S: Syscalls> Queues<'c, S> {
@@ -27,8 +29,14 @@ impl<'c, S: Syscalls> Queues<'c, S> {
     /// [`PostError::StaleHandle`].
     #[inline(always)]
     pub fn completions(&mut self, cq: Cq) -> Result<Completions<'_, 'c>, PostError> {
-        let ring = self.table.cq(cq).ok_or(PostError::StaleHandle)?.ring;
-        Ok(Completions { table: &mut self.table, ring, index: ring.consumer_index() })
+        let queue = self.table.get(cq).ok_or(PostError::StaleHandle)?;
+        let (ring, has_timestamps) = (queue.ring, queue.has_timestamps);
+        Ok(Completions {
+            table: &mut self.table,
+            ring,
+            index: ring.consumer_index(),
+            has_timestamps,
+        })
     }
 
     /// The next completion on `cq`, if one is waiting.
@@ -72,28 +80,31 @@ impl<'c> Iterator for Completions<'_, 'c> {
     #[inline(always)]
     fn next(&mut self) -> Option<Completion<'c>> {
         let cqe = self.ring.peek(self.index)?;
-        let (qp, (part, Entry { id, buffer })) = match self.table.qp_by_number(cqe.qpn()) {
-            // SAFETY: the card reports on this queue, and `'c` is its owner's.
-            Some((qp, pair)) => (qp, unsafe {
-                if cqe.is_send() {
-                    retire_send(&mut pair.send, &cqe)
-                } else {
-                    retire_receive(&mut pair.receive, &cqe)
+        // SAFETY: the card reports on the queue that the CQE names, and `'c` is its owner's.
+        let (qp, (part, Entry { id, buffer })) = unsafe {
+            match self.table.by_number::<QpId>(cqe.qpn()) {
+                Some((qp, pair)) if cqe.is_send() => (qp, retire_send(&mut pair.send, &cqe)),
+                Some((qp, pair)) if pair.receive.outstanding() != 0 => {
+                    (qp, retire_receive(&mut pair.receive, &cqe))
                 }
-            }),
-            None => (QpId::NONE, spurious()),
+                found => {
+                    let (qp, srq) =
+                        found.map_or((QpId::NONE, None), |(qp, pair)| (qp, pair.shared));
+                    (qp, retire_shared(self.table, srq, &cqe))
+                }
+            }
         };
         // A CQE stays at the front until everything that it releases is handed back.
         if matches!(part, Part::Last | Part::Spurious) {
             self.index = self.index.wrapping_add(1);
             self.ring.consume_until(self.index);
         }
-        Some(Completion { id, buffer, qp, part, cqe })
+        Some(Completion { id, buffer, qp, part, cqe, has_timestamp: self.has_timestamps })
     }
 }
 
 #[inline(always)]
-fn spurious<'c>() -> (Part, Entry<'c>) {
+pub(super) fn spurious<'c>() -> (Part, Entry<'c>) {
     core::hint::cold_path();
     (Part::Spurious, Entry { id: 0, buffer: None })
 }
@@ -113,13 +124,14 @@ unsafe fn retire_send<'c>(queue: &mut Ledger, cqe: &Cqe) -> (Part, Entry<'c>) {
         // SAFETY: the oldest request is outstanding, and no later than the one that the card reports.
         unsafe {
             let succeeded = earlier != 0 || cqe.opcode() != Cqe::OPCODE_ERROR;
-            if let Some((id, buffer)) = queue.take_leading(succeeded) {
+            if let Some((id, buffer)) = queue.take_leading(queue.tail, succeeded) {
                 return (
                     if earlier == 0 { Part::Leading } else { Part::Earlier },
                     Entry { id, buffer: Some(buffer) },
                 );
             }
-            let entry = queue.pop();
+            let entry = queue.take(queue.tail);
+            queue.advance();
             if earlier == 0 {
                 return (Part::Last, entry);
             }
@@ -135,29 +147,74 @@ unsafe fn retire_send<'c>(queue: &mut Ledger, cqe: &Cqe) -> (Part, Entry<'c>) {
 ///
 /// # Safety
 ///
-/// As for [`retire_send`].
+/// As for [`retire_send`], and a receive is outstanding.
 #[inline(always)]
 unsafe fn retire_receive<'c>(queue: &mut Ledger, cqe: &Cqe) -> (Part, Entry<'c>) {
-    if queue.outstanding() == 0 {
-        return spurious();
+    // SAFETY: the oldest receive is the one that the card reports.
+    let (part, entry) = unsafe { release_receive(queue, queue.tail, cqe) };
+    if part == Part::Last {
+        queue.advance();
     }
+    (part, entry)
+}
+
+/// The same for a receive from a shared queue: that of its queue pair, or the one that XRC names.
+///
+/// # Safety
+///
+/// As for [`retire_send`].
+#[inline(always)]
+unsafe fn retire_shared<'c>(
+    table: &mut Table<'c>,
+    srq: Option<Srq>,
+    cqe: &Cqe,
+) -> (Part, Entry<'c>) {
+    let queue = match srq {
+        Some(srq) => table.get_mut(srq),
+        None => {
+            srq::xrc_key_in(cqe).and_then(|key| table.by_number::<Srq>(key)).map(|(_, queue)| queue)
+        }
+    };
+    // SAFETY: the caller's contract.
+    queue.map_or_else(spurious, |queue| unsafe { queue.ring.retire(cqe) })
+}
+
+/// The next buffer of receive `index`, cut to the bytes that it got. After the last, the caller
+/// counts the receive as retired.
+///
+/// # Safety
+///
+/// That receive is outstanding, and is the one that `cqe` reports. See [`Ledger`].
+#[inline(always)]
+pub(super) unsafe fn release_receive<'c>(
+    queue: &mut Ledger,
+    index: u32,
+    cqe: &Cqe,
+) -> (Part, Entry<'c>) {
     // A write with immediate data takes a receive, but its bytes go elsewhere.
     let has_bytes =
         cqe.opcode() != Cqe::OPCODE_ERROR && cqe.opcode() != ReceiveOpcode::WriteImmediate as u8;
     let mut unplaced = if has_bytes { cqe.byte_count.get() } else { 0 };
-    if queue.has_notes() {
-        unplaced = unplaced.saturating_sub(queue.scattered);
-        // SAFETY: the oldest receive is outstanding, and is the one that the card reports.
-        if let Some((id, mut buffer)) = unsafe { queue.take_leading(false) } {
-            queue.scattered += buffer.fit(unplaced);
-            return (Part::Leading, Entry { id, buffer: Some(buffer) });
+    // SAFETY: the caller's contract. The card has finished with the slot, which has `stride` bytes.
+    unsafe {
+        if queue.has_notes() {
+            unplaced = unplaced.saturating_sub(*queue.scattered(index));
+            if let Some((id, mut buffer)) = queue.take_leading(index, false) {
+                *queue.scattered(index) += buffer.fit(unplaced);
+                return (Part::Leading, Entry { id, buffer: Some(buffer) });
+            }
+            if cqe.owner_opcode & Cqe::IS_INLINE != 0 {
+                let len = (unplaced as usize).min(queue.ring.stride());
+                let message = slice::from_raw_parts(queue.ring.slot(index).as_ptr(), len);
+                let mut entry = queue.take(index);
+                let _checked_when_posted = entry.buffer.as_mut().map(|buffer| buffer.set(message));
+                return (Part::Last, entry);
+            }
         }
-        queue.scattered = 0;
+        let mut entry = queue.take(index);
+        if let Some(buffer) = &mut entry.buffer {
+            buffer.fit(unplaced);
+        }
+        (Part::Last, entry)
     }
-    // SAFETY: as above.
-    let mut entry = unsafe { queue.pop() };
-    if let Some(buffer) = &mut entry.buffer {
-        buffer.fit(unplaced);
-    }
-    (Part::Last, entry)
 }

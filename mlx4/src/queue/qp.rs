@@ -1,16 +1,18 @@
-//! Creating, connecting and destroying queue pairs.
+//! Creating and destroying queue pairs.
 
 use core::ptr::NonNull;
 
-use uverbs::abi::{CreateQp, DestroyQp, QPT_RC};
-use uverbs::sys::{PageRequest, Pages, Syscalls};
-use uverbs::{Buffer, ConnectOptions, Endpoint, Error, Hold, QpControl, QpState};
+use uverbs::abi::{CreateQp, DestroyQp};
+use uverbs::sys::{Pages, Syscalls};
+use uverbs::{Buffer, Error, Hold, PostError, QpControl, QpState, QpType};
 
 use super::config::Geometry;
 use super::ledger::Ledger;
-use super::{Cq, Qp, QpConfig, QpId, QpLimits, Queues, Reliable, send};
+use super::multicast::MembershipId;
+use super::{Cq, Qp, QpConfig, QpId, QpLimits, Queues, Reliable, Srq, Transport, XrcDomain};
+use super::{address, receive, send};
 use crate::hw::{MASK_24, uar};
-use crate::{Pd, abi};
+use crate::{Context, Pd, abi};
 
 /// What the data path reads comes first.
 #[repr(C)]
@@ -20,27 +22,115 @@ pub(super) struct QueuePair {
     pub(super) doorbell: u32,
     pub(super) send: Ledger,
     pub(super) inline: u32,
-    /// The big-endian head of the receive queue, which the card reads.
+    /// The big-endian head of the receive queue. The card reads it only if there is such a queue.
     pub(super) record: NonNull<u32>,
     pub(super) receive: Ledger,
+    pub(super) shared: Option<Srq>,
     /// The rings, and after them, on pages that the card is not given, the ledgers.
-    pub(super) pages: Pages,
-    control: QpControl,
-    limits: QpLimits,
-    completes_on: [Cq; 2],
-    pd: Hold,
+    pub(super) pages: Option<Pages>,
+    pub(super) control: QpControl,
+    pub(super) limits: QpLimits,
+    pub(super) pd_number: u32,
+    /// The first of its multicast groups.
+    pub(super) groups: Option<MembershipId>,
+    /// How many completions it can have waiting on its send and on its receive CQ.
+    reserved: Option<[(Cq, u32); 2]>,
+    parent: Parent,
+}
+
+/// What a queue pair keeps alive.
+pub(super) enum Parent {
+    Pd(Hold),
+    Domain(XrcDomain),
+}
+
+/// Where a queue pair's completions can be waiting.
+#[derive(Clone, Copy)]
+pub(super) struct Traces {
+    number: u32,
+    cqs: [Option<Cq>; 2],
+    shared: Option<Srq>,
 }
 
 impl QueuePair {
-    #[inline(always)]
-    pub(super) fn is_ready_to_send(&self) -> bool {
-        self.control.state() == QpState::ReadyToSend
+    /// `record` is that of its slot.
+    pub(super) fn without_rings(control: QpControl, record: NonNull<u32>, parent: Parent) -> Self {
+        Self {
+            number: control.number(),
+            doorbell: uar::send_doorbell(control.number()).to_be(),
+            send: Ledger::ABSENT,
+            inline: 0,
+            record,
+            receive: Ledger::ABSENT,
+            shared: None,
+            pages: None,
+            control,
+            limits: QpLimits::NONE,
+            pd_number: 0,
+            groups: None,
+            reserved: None,
+            parent,
+        }
     }
-}
 
-/// How many completions a queue pair can have waiting on its send and on its receive CQ.
-fn reservations([send_cq, receive_cq]: [Cq; 2], limits: &QpLimits) -> [(Cq, u32); 2] {
-    [(send_cq, limits.send_depth), (receive_cq, limits.receive_depth)]
+    pub(super) fn traces(&self) -> Traces {
+        let cqs = self.reserved.map_or([None; 2], |reserved| reserved.map(|(cq, _)| Some(cq)));
+        Traces { number: self.number, cqs, shared: self.shared }
+    }
+
+    /// Hands back the buffers of both its queues.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Ledger::drain`].
+    pub(super) unsafe fn drain<'c>(&mut self, returned: &mut dyn FnMut(u64, Buffer<'c>)) {
+        // SAFETY: the caller's contract.
+        unsafe {
+            self.send.drain(returned);
+            self.receive.drain(returned);
+        }
+    }
+
+    /// Takes it out of reset, on empty rings.
+    ///
+    /// # Safety
+    ///
+    /// It is in reset, and holds no request.
+    pub(super) unsafe fn start<S: Syscalls>(
+        &mut self,
+        context: &Context<'_, S>,
+    ) -> Result<(), Error> {
+        self.send.rewind(0);
+        self.receive.rewind(if self.limits.inline_receive == 0 {
+            self.limits.receive_depth
+        } else {
+            0
+        });
+        // SAFETY: the caller's contract.
+        unsafe {
+            receive::announce(self.record, 0);
+            if self.pages.is_some() {
+                send::disown_all(&mut self.send);
+            }
+        }
+        self.control.init(context)?;
+        if self.control.state() == QpState::ReadyToSend {
+            self.send.depth = self.limits.send_depth;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn why_no_send(&self) -> PostError {
+        let is_open = self.send.depth != 0 || self.control.state() == QpState::ReadyToSend;
+        if is_open { PostError::Full } else { PostError::NotConnected }
+    }
+
+    #[inline(always)]
+    pub(super) fn why_no_receive(&self) -> PostError {
+        let is_plain = self.shared.is_none() && self.limits.inline_receive == 0;
+        if is_plain { PostError::Full } else { PostError::WrongReceiver }
+    }
 }
 
 impl<'c, S: Syscalls> Queues<'c, S> {
@@ -50,154 +140,165 @@ impl<'c, S: Syscalls> Queues<'c, S> {
     /// # Errors
     ///
     /// [`Error::OverLimit`] if the device cannot meet `config`, or if a completion queue has too
-    /// little room left for every request that could be outstanding; [`Error::StaleHandle`],
-    /// [`Error::ForeignObject`] or [`Error::TableFull`]; or a failed allocation or command.
+    /// little room left for every request that could be outstanding; [`Error::Invalid`],
+    /// [`Error::StaleHandle`], [`Error::ForeignObject`] or [`Error::TableFull`]; or a failed
+    /// allocation or command.
     pub fn create_qp(
         &mut self,
         pd: &Pd<'c, S>,
         cq: Cq,
         config: &QpConfig,
     ) -> Result<Qp<Reliable>, Error> {
+        self.create_qp_of(pd, cq, config)
+    }
+
+    /// As [`create_qp`](Self::create_qp), for any transport that has queues. One that has no
+    /// connection is ready to send at once.
+    ///
+    /// # Errors
+    ///
+    /// As for [`create_qp`](Self::create_qp).
+    pub fn create_qp_of<T: Transport>(
+        &mut self,
+        pd: &Pd<'c, S>,
+        cq: Cq,
+        config: &QpConfig,
+    ) -> Result<Qp<T>, Error> {
+        const { assert!(!matches!(T::TYPE, QpType::XrcReceive), "use create_xrc_qp") };
+        self.create_pair(T::TYPE, pd, cq, config).map(Qp::new)
+    }
+
+    fn create_pair(
+        &mut self,
+        transport: QpType,
+        pd: &Pd<'c, S>,
+        cq: Cq,
+        config: &QpConfig,
+    ) -> Result<QpId, Error> {
         let context = self.context;
         pd.check_context(context)?;
         config.attachment.check(context)?;
-        let geometry = Geometry::new(&config.limits, context.device())?;
-        let completes_on = [cq, config.receive_cq.unwrap_or(cq)];
-        let reserved = reservations(completes_on, &geometry.limits);
+        let geometry = Geometry::new(transport, config, context.device())?;
+        let limits = geometry.limits;
+        let (receive_cq, srq_handle) = self.receive_side(transport, cq, config)?;
+        let reserved = [(cq, limits.send_depth), (receive_cq, limits.receive_depth)];
         let [send_cq_handle, recv_cq_handle] = self.check_cq_room(reserved)?;
         let vacancy = self.table.vacancy()?;
 
-        let pinned = geometry.ring_bytes().next_multiple_of(context.backend().page_size());
-        let pages = context.allocate_pages(&PageRequest::new(
-            pinned + geometry.send.bytes() + geometry.receive.bytes(),
-        ))?;
+        let send_bytes = geometry.send.bytes();
+        let ledgers = send_bytes + geometry.receive.map_or(0, |shape| shape.bytes());
+        let (pages, pinned) = self.allocate_ring(geometry.ring_bytes(), ledgers)?;
         let (start, (send_offset, receive_offset)) =
             (pages.bytes.cast::<u8>(), geometry.ring_offsets());
-        // SAFETY: the allocation has room for both rings and both ledgers, and the card has none yet.
-        let (send, receive) = unsafe {
-            let (send_ledger, receive_ledger) =
-                (start.add(pinned), start.add(pinned + geometry.send.bytes()));
-            let mut send = Ledger::new(start.add(send_offset), send_ledger, geometry.send, 0);
-            send::disown_all(&mut send);
-            (
-                send,
-                Ledger::new(
-                    start.add(receive_offset),
-                    receive_ledger,
-                    geometry.receive,
-                    geometry.limits.receive_depth,
-                ),
-            )
+        // SAFETY: the allocation has room for both rings and both ledgers.
+        let (send, mut receive) = unsafe {
+            let ledger =
+                |ring, private, shape| Ledger::new(start.add(ring), start.add(private), shape);
+            let receive =
+                geometry.receive.map(|shape| ledger(receive_offset, pinned + send_bytes, shape));
+            (ledger(send_offset, pinned, geometry.send), receive.unwrap_or(Ledger::ABSENT))
         };
+        if limits.inline_receive != 0 {
+            receive.treat_all_as_unusual();
+        }
         let record = self.fresh_record(vacancy).cast::<u32>();
 
         let request = CreateQp {
+            user_handle: vacancy.tag(),
             pd_handle: pd.handle(),
             send_cq_handle,
             recv_cq_handle,
-            max_send_wr: geometry.limits.send_depth,
+            srq_handle: srq_handle.unwrap_or(0),
+            is_srq: srq_handle.is_some().into(),
+            max_send_wr: limits.send_depth,
             max_send_sge: config.limits.send_pieces,
             // The kernel rounds these up as `Geometry` does, but checks its limits before that.
-            max_recv_wr: config.limits.receive_depth.max(1),
-            max_recv_sge: config.limits.receive_pieces.max(1),
-            qp_type: QPT_RC,
+            max_recv_wr: geometry.receive.map_or(0, |_| limits.receive_depth.max(1)),
+            max_recv_sge: geometry.receive.map_or(0, |_| config.limits.receive_pieces.max(1)),
+            qp_type: transport as u8,
             ..CreateQp::default()
         };
         let private = abi::CreateQp {
-            buf_addr: start.expose_provenance().get() as u64,
-            db_addr: record.expose_provenance().get() as u64,
+            buf_addr: address(start),
+            db_addr: address(record),
             log_sq_bb_count: geometry.send.ring.slots.trailing_zeros() as u8,
             log_sq_stride: geometry.send.ring.stride.trailing_zeros() as u8,
+            inl_recv_sz: limits.inline_receive,
             ..abi::CreateQp::default()
         };
         // SAFETY: the rings and the record are freed only once the queue pair is destroyed.
         let ((reply, ()), pages) = unsafe { self.create_on(pages, pinned, &request, &private) }?;
 
         let number = reply.qpn & MASK_24;
-        let pair = QueuePair {
-            number,
-            doorbell: uar::send_doorbell(number).to_be(),
-            send,
-            inline: geometry.limits.inline,
-            record,
-            receive,
-            pages,
-            // SAFETY: it was just created on these rings, and goes with them.
-            control: unsafe { QpControl::new(context, reply.qp_handle, number, config.attachment) },
-            limits: geometry.limits,
-            completes_on,
-            pd: pd.hold(),
+        // SAFETY: it was just created on these rings, and goes with them.
+        let control = unsafe {
+            QpControl::new(context, reply.qp_handle, number, transport, config.attachment)
         };
-        let qp = self.table.insert_qp(vacancy, pair);
+        let pair = QueuePair {
+            send,
+            inline: limits.inline,
+            receive,
+            shared: config.shared_receives,
+            pages: Some(pages),
+            limits,
+            pd_number: pd.response().pdn,
+            reserved: Some(reserved),
+            ..QueuePair::without_rings(control, record, Parent::Pd(pd.hold()))
+        };
+        let qp = self.table.insert_numbered(vacancy, number, pair);
         self.reserve_cq_room(reserved);
-        if let Err(error) = self.pair_mut(qp)?.control.init(context) {
-            // If this fails too, the queue pair keeps its slot until the owner is dropped.
-            let _ = self.destroy_qp(qp, |_, _| {});
-            return Err(error);
+        self.count_user(config.shared_receives, |queue| queue.users += 1);
+        self.start_or_destroy(qp)
+    }
+
+    /// Where a queue pair's receives will complete, and the handle of the queue that it shares.
+    fn receive_side(
+        &self,
+        transport: QpType,
+        cq: Cq,
+        config: &QpConfig,
+    ) -> Result<(Cq, Option<u32>), Error> {
+        let Some(srq) = config.shared_receives else {
+            return Ok((config.receive_cq.unwrap_or(cq), None));
+        };
+        let queue = self.table.find(srq)?;
+        if transport == QpType::XrcSend || queue.config.xrc_domain.is_some() {
+            Err(Error::Invalid("under XRC it is each request that names a shared receive queue"))
+        } else if config.receive_cq.is_some_and(|cq| cq != queue.cq) {
+            Err(Error::Invalid("shared receives complete on the queue that they were created with"))
+        } else {
+            Ok((queue.cq, Some(queue.handle)))
         }
-        Ok(Qp::new(qp))
     }
 
-    fn pair(&self, qp: QpId) -> Result<&QueuePair, Error> {
-        self.table.qp(qp).ok_or(Error::StaleHandle)
+    pub(super) fn start_or_destroy(&mut self, new: QpId) -> Result<QpId, Error> {
+        // SAFETY: a new queue pair is in reset.
+        let started = unsafe { self.table.find_mut(new)?.start(self.context) };
+        self.keep_or_destroy(new, started)
     }
 
-    fn pair_mut(&mut self, qp: QpId) -> Result<&mut QueuePair, Error> {
-        self.table.qp_mut(qp).ok_or(Error::StaleHandle)
-    }
-
-    /// What a queue pair really takes, which may be more than was asked for.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::StaleHandle`].
-    pub fn limits(&self, qp: impl Into<QpId>) -> Result<QpLimits, Error> {
-        self.pair(qp.into()).map(|pair| pair.limits)
-    }
-
-    /// What a peer needs to connect to a queue pair.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::StaleHandle`], [`Error::PortDown`], or a failed query.
-    pub fn endpoint(&self, qp: impl Into<QpId>) -> Result<Endpoint, Error> {
-        self.pair(qp.into())?.control.endpoint(self.context)
-    }
-
-    /// Connects a queue pair to its peer, with options that suit one subnet.
-    ///
-    /// # Errors
-    ///
-    /// As for [`connect_with`](Self::connect_with).
-    pub fn connect(&mut self, qp: Qp<Reliable>, peer: &Endpoint) -> Result<(), Error> {
-        self.connect_with(qp, peer, &ConnectOptions::default())
-    }
-
-    /// Connects a queue pair to its peer. After a failure the call can be repeated.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::StaleHandle`], or those of [`QpControl::connect`].
-    pub fn connect_with(
+    pub(super) fn keep_or_destroy(
         &mut self,
-        qp: Qp<Reliable>,
-        peer: &Endpoint,
-        options: &ConnectOptions,
-    ) -> Result<(), Error> {
-        let context = self.context;
-        let pair = self.pair_mut(qp.id())?;
-        pair.control.connect(context, peer, options)?;
-        pair.send.depth = pair.limits.send_depth;
-        Ok(())
+        new: QpId,
+        set_up: Result<(), Error>,
+    ) -> Result<QpId, Error> {
+        set_up.map(|()| new).inspect_err(|_| {
+            // If this fails too, the queue pair keeps its slot until the owner is dropped.
+            let _ = self.destroy_qp(new, |_, _| {});
+        })
     }
 
     /// Destroys a queue pair. Its completions that were not polled are discarded, and `returned` is
     /// given every buffer that it still had, with the id of its request.
     ///
+    /// A shared receive that it was in the middle of stays out until its queue is destroyed. To avoid
+    /// that, [`flush`](Self::flush) first, and wait for
+    /// [`LastReceiveTaken`](uverbs::EventKind::LastReceiveTaken).
+    ///
     /// # Errors
     ///
-    /// [`Error::StaleHandle`], or a failed command. The queue pair then still works and keeps its
-    /// buffers, and the call can be repeated.
+    /// [`Error::StaleHandle`], [`Error::InUse`] while it is in a multicast group, or a failed
+    /// command. The queue pair then still works and keeps its buffers, and the call can be repeated.
     pub fn destroy_qp(
         &mut self,
         qp: impl Into<QpId>,
@@ -211,22 +312,55 @@ impl<'c, S: Syscalls> Queues<'c, S> {
         qp: QpId,
         returned: &mut dyn FnMut(u64, Buffer<'c>),
     ) -> Result<(), Error> {
-        let request = DestroyQp { qp_handle: self.pair(qp)?.control.handle(), reserved: 0 };
-        // SAFETY: the queue pair is this owner's.
-        unsafe { self.context.destroy(&request) }?;
-        let mut pair = self.table.remove_qp(qp).ok_or(Error::StaleHandle)?;
-        for (cq, depth) in reservations(pair.completes_on, &pair.limits) {
-            if let Some(cq) = self.table.cq_mut(cq) {
-                cq.detach(pair.number, depth);
-            }
+        let pair = self.table.find_mut(qp)?;
+        if pair.groups.is_some() {
+            return Err(Error::InUse("multicast groups"));
         }
+        // SAFETY: the queue pair is this owner's.
+        unsafe {
+            self.context.destroy(&DestroyQp { qp_handle: pair.control.handle(), reserved: 0 })
+        }?;
+        // It leaves the table before `returned` can unwind, since its handle may be another's by now.
+        let mut pair = self.table.remove(qp)?;
+        self.release_cq_room(pair.reserved.into_iter().flatten());
+        self.count_user(pair.shared, |queue| queue.users -= 1);
         // SAFETY: the card has let go, the pages are this backend's, and the hold is this context's.
         unsafe {
-            pair.send.drain(returned);
-            pair.receive.drain(returned);
-            self.context.backend().free(pair.pages);
-            self.context.release(pair.pd);
+            self.purge(pair.traces(), returned);
+            pair.drain(returned);
+            pair.pages.into_iter().for_each(|pages| self.context.backend().free(pages));
+            match pair.parent {
+                Parent::Pd(hold) => self.context.release(hold),
+                Parent::Domain(domain) => self.count_user(Some(domain), |domain| domain.users -= 1),
+            }
         }
         Ok(())
+    }
+
+    /// Discards a queue pair's waiting completions, and hands back the shared receives among them.
+    ///
+    /// # Safety
+    ///
+    /// The card has let go of the queue pair.
+    pub(super) unsafe fn purge(&mut self, of: Traces, returned: &mut dyn FnMut(u64, Buffer<'c>)) {
+        let rings = of.cqs.map(|cq| Some(self.table.get(cq?)?.ring));
+        let mut shared = of.shared.and_then(|srq| self.table.get_mut(srq));
+        let mut has_recalled = false;
+        for ring in rings.into_iter().flatten() {
+            ring.purge(|cqe| {
+                let is_own = cqe.qpn() == of.number;
+                if let Some(queue) = shared.as_mut().filter(|_| is_own && !cqe.is_send()) {
+                    // SAFETY: the card has reported that slot done.
+                    unsafe { queue.ring.recall(cqe.wqe_index.get().into()) };
+                    has_recalled = true;
+                }
+                is_own
+            });
+        }
+        // Only now, so that the rings are whole if `returned` unwinds.
+        if let Some(queue) = shared.filter(|_| has_recalled) {
+            // SAFETY: `'c` is this owner's.
+            unsafe { queue.ring.hand_back(returned) };
+        }
     }
 }

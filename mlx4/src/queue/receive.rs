@@ -1,6 +1,7 @@
 //! Posting to a receive queue.
 
 use core::marker::PhantomData;
+use core::ptr::NonNull;
 
 use uverbs::sys::Syscalls;
 use uverbs::{Buffer, PostError, Rejected};
@@ -19,6 +20,9 @@ pub struct Receiver<'q, 'c> {
     posted: PhantomData<&'q mut Buffer<'c>>,
 }
 
+/// A [`Receiver`] for a queue pair with [`QpLimits::inline_receive`](super::QpLimits::inline_receive).
+pub struct InlineReceiver<'q, 'c>(Receiver<'q, 'c>);
+
 impl<'c, S: Syscalls> Queues<'c, S> {
     /// Starts to post on a queue pair's receive queue. It need not be connected yet.
     ///
@@ -27,9 +31,24 @@ impl<'c, S: Syscalls> Queues<'c, S> {
     /// [`PostError::StaleHandle`].
     #[inline(always)]
     pub fn receiver(&mut self, qp: impl Into<QpId>) -> Result<Receiver<'_, 'c>, PostError> {
-        let pair = self.table.qp_mut(qp.into()).ok_or(PostError::StaleHandle)?;
+        let pair = self.table.get_mut(qp.into()).ok_or(PostError::StaleHandle)?;
         let bounds = Bounds { context: self.context.id(), pieces: pair.receive.pieces, inline: 0 };
         Ok(Receiver { cursor: pair.receive.cursor(), bounds, pair, posted: PhantomData })
+    }
+
+    /// As [`receiver`](Self::receiver), for a queue pair whose short messages arrive in its ring.
+    ///
+    /// # Errors
+    ///
+    /// [`PostError::StaleHandle`].
+    #[inline(always)]
+    pub fn inline_receiver(
+        &mut self,
+        qp: impl Into<QpId>,
+    ) -> Result<InlineReceiver<'_, 'c>, PostError> {
+        let mut receiver = self.receiver(qp)?;
+        receiver.cursor = receiver.pair.receive.cursor_for(receiver.pair.limits.receive_depth);
+        Ok(InlineReceiver(receiver))
     }
 }
 
@@ -51,31 +70,81 @@ impl<'c> Receiver<'_, 'c> {
         into: P,
         id: u64,
     ) -> Result<(), Rejected<P, PostError>> {
-        let admitted = if self.room() == 0 {
-            Err(PostError::Full)
-        } else {
-            into.check(&self.bounds, Use::Receive)
-        };
-        if let Err(error) = admitted {
-            core::hint::cold_path();
-            return Err(Rejected { error, value: into });
-        }
+        let into = admit(into, &self.bounds, self.room(), || self.pair.why_no_receive())?;
         // SAFETY: the queue has room and the list fits. Its buffers stay in the ledger until the card
         // reports the receive done.
         unsafe {
             place_scatter_list(into.pieces(), self.cursor.wqe(), self.bounds.pieces);
-            let buffer = self.pair.receive.keep(into.buffers(), 0);
+            let buffer = self.pair.receive.keep(self.cursor.head, into.buffers(), 0);
             self.cursor.push(&mut self.pair.receive, Entry { buffer, id });
         }
         Ok(())
     }
 }
 
+impl<'c> InlineReceiver<'_, 'c> {
+    /// How many more receives the queue takes.
+    #[inline(always)]
+    pub fn room(&self) -> u32 {
+        self.0.room()
+    }
+
+    /// Offers the whole capacity of `into` for one message. Polling copies a short one into it.
+    ///
+    /// # Errors
+    ///
+    /// One of the reasons in [`PostError`], with `into` handed back.
+    #[inline(always)]
+    pub fn receive(
+        &mut self,
+        into: Buffer<'c>,
+        id: u64,
+    ) -> Result<(), Rejected<Buffer<'c>, PostError>> {
+        let is_mapped = into.read(0, &mut []).is_ok();
+        let error = if self.room() == 0 {
+            PostError::Full
+        } else if !is_mapped || into.capacity() < self.0.pair.limits.inline_receive as usize {
+            PostError::NoRoomForInline
+        } else {
+            return self.0.receive(into, id);
+        };
+        Err(Rejected { error, value: into })
+    }
+}
+
 impl Drop for Receiver<'_, '_> {
     #[inline(always)]
     fn drop(&mut self) {
-        barrier::to_device();
         // SAFETY: the record is this queue pair's, and every WQE before the head is written.
-        unsafe { self.pair.record.write_volatile(u32::from(self.cursor.head as u16).to_be()) };
+        unsafe { announce(self.pair.record, self.cursor.head as u16) };
     }
+}
+
+/// Passes `into` if a receive queue with this much room can take it.
+#[inline(always)]
+pub(super) fn admit<'c, P: Pieces<'c>>(
+    into: P,
+    bounds: &Bounds,
+    room: u32,
+    why_no_room: impl FnOnce() -> PostError,
+) -> Result<P, Rejected<P, PostError>> {
+    match if room == 0 { Err(why_no_room()) } else { into.check(bounds, Use::Receive) } {
+        Ok(_) => Ok(into),
+        Err(error) => {
+            core::hint::cold_path();
+            Err(Rejected { error, value: into })
+        }
+    }
+}
+
+/// Tells the card how many receives were ever posted.
+///
+/// # Safety
+///
+/// `record` is the queue's, and that many WQEs have been written.
+#[inline(always)]
+pub(super) unsafe fn announce(record: NonNull<u32>, posted: u16) {
+    barrier::to_device();
+    // SAFETY: the caller's contract.
+    unsafe { record.write_volatile(u32::from(posted).to_be()) };
 }

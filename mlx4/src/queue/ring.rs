@@ -26,6 +26,9 @@ pub(super) struct Ring {
 }
 
 impl Ring {
+    /// Stands for a ring that a queue pair lacks. Its one slot has no bytes.
+    pub(super) const ABSENT: Self = Self { start: NonNull::dangling(), mask: 0, stride: 0 };
+
     /// # Safety
     ///
     /// `start` is aligned to 16, and a ring of this shape lies there for as long as the result is used.

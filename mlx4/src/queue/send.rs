@@ -3,14 +3,14 @@
 use core::marker::PhantomData;
 
 use uverbs::sys::Syscalls;
-use uverbs::{PostError, Rejected, Work};
+use uverbs::{PostError, QpType, Rejected, Work};
 use zerocopy::{Immutable, IntoBytes};
 
 use super::doorbell::Doorbell;
 use super::ledger::{self, Cursor, Entry, Ledger};
 use super::payload::{Bounds, Payload, Use};
 use super::qp::QueuePair;
-use super::{Qp, Queues, Reliable, ring};
+use super::{Qp, Queues, Reliable, Transport, ring};
 use crate::hw::U32;
 use crate::hw::wqe::{CHUNK, ControlFlags, ControlSegment, SIZE_UNIT, SendOpcode};
 
@@ -26,6 +26,8 @@ pub struct Sender<'q, 'c, S: Syscalls, T = Reliable> {
     cursor: Cursor,
     pub(super) context: usize,
     pending: Pending,
+    /// XRC only: the number of the shared receive queue that requests go to.
+    pub(super) remote_srq: Option<u32>,
     owner: PhantomData<(&'q mut Queues<'c, S>, T)>,
 }
 
@@ -69,7 +71,7 @@ impl<'c, S: Syscalls> Queues<'c, S> {
     /// [`PostError::StaleHandle`].
     #[inline(always)]
     pub fn sender<T>(&mut self, qp: Qp<T>) -> Result<Sender<'_, 'c, S, T>, PostError> {
-        let pair = self.table.qp_mut(qp.id()).ok_or(PostError::StaleHandle)?;
+        let pair = self.table.get_mut(qp.id()).ok_or(PostError::StaleHandle)?;
         let cursor = pair.send.cursor();
         Ok(Sender {
             pair,
@@ -77,12 +79,13 @@ impl<'c, S: Syscalls> Queues<'c, S> {
             cursor,
             context: self.context.id(),
             pending: Pending::NOTHING,
+            remote_srq: None,
             owner: PhantomData,
         })
     }
 }
 
-impl<'c, S: Syscalls, T> Sender<'_, 'c, S, T> {
+impl<'c, S: Syscalls, T: Transport> Sender<'_, 'c, S, T> {
     /// How many more requests the queue takes.
     #[inline(always)]
     pub fn room(&self) -> u32 {
@@ -91,11 +94,10 @@ impl<'c, S: Syscalls, T> Sender<'_, 'c, S, T> {
 
     #[inline(always)]
     pub(super) fn check_room(&self) -> Result<(), PostError> {
-        match self.room() {
-            0 if self.pair.is_ready_to_send() => Err(PostError::Full),
-            0 => Err(PostError::NotConnected),
-            _ => Ok(()),
+        if T::TYPE == QpType::XrcSend && self.remote_srq.is_none() {
+            return Err(PostError::NoTarget);
         }
+        if self.room() == 0 { Err(self.pair.why_no_send()) } else { Ok(()) }
     }
 
     #[inline(always)]
@@ -120,9 +122,13 @@ impl<'c, S: Syscalls, T> Sender<'_, 'c, S, T> {
             let size = data.place(wqe, size_of::<ControlSegment>() + size_of::<H>());
             let owner_opcode =
                 ControlSegment::owner_opcode(operation.opcode, index, self.cursor.ring.slots());
-            let buffer = self.pair.send.keep(data.into_buffers(), size);
+            let buffer = self.pair.send.keep(index, data.into_buffers(), size);
             self.cursor.push(&mut self.pair.send, Entry { buffer, id: work.id });
-            ring::publish(wqe, &control_segment(owner_opcode, size, work, &operation));
+            let mut control = control_segment(owner_opcode, size, work, &operation);
+            if T::TYPE == QpType::XrcSend {
+                control.set_remote_srqn(self.remote_srq.unwrap_or(0));
+            }
+            ring::publish(wqe, &control);
             let alone =
                 core::mem::replace(&mut self.pending, Pending::DOORBELL) == Pending::NOTHING;
             if self_contained && alone && self.doorbell.blueflame_takes(size) {
@@ -139,6 +145,9 @@ impl<'c, S: Syscalls, T> Sender<'_, 'c, S, T> {
         data: &impl Payload<'c>,
         work: &mut Work,
     ) -> Result<(), PostError> {
+        if T::TYPE == QpType::XrcSend {
+            self.check_room()?;
+        }
         if self.room() <= 1 {
             core::hint::cold_path();
             self.check_room()?;

@@ -1,15 +1,19 @@
-//! The slots that an owner keeps its queues in, found by handle or by queue pair number.
+//! The slots that an owner keeps its queues in, found by handle or by the number in a CQE.
 
-use core::marker::PhantomData;
+use core::mem;
 use core::ops::Range;
 use core::sync::atomic::{AtomicU32, Ordering};
-use core::{fmt, mem};
 
 use uverbs::Error;
 use uverbs::sys::Pages;
 
 use super::cq::CompletionQueue;
+use super::handle::Handle;
+use super::multicast::{Membership, MembershipId};
 use super::qp::QueuePair;
+use super::srq::SharedQueue;
+use super::xrc::Domain;
+use super::{Cq, QpId, Srq, XrcDomain};
 
 /// Ends a chain. No table is that large, so looking it up finds nothing.
 const END: u32 = u32::MAX;
@@ -17,7 +21,7 @@ const END: u32 = u32::MAX;
 /// Shared by all owners, so that none takes another's handle for its own.
 static NEXT_GENERATION: AtomicU32 = AtomicU32::new(0);
 
-/// Room for one completion queue or one queue pair.
+/// Room for one queue, XRC domain or multicast membership.
 ///
 /// ```
 /// let slots = [const { mlx4::QueueSlot::new() }; 8];
@@ -25,19 +29,76 @@ static NEXT_GENERATION: AtomicU32 = AtomicU32::new(0);
 #[repr(C, align(64))]
 pub struct QueueSlot {
     generation: u32,
-    /// The slots double as a hash table: the first queue pair whose number hashes to this index.
+    /// The slots double as a hash table: the first queue whose number hashes to this index.
     bucket: u32,
-    /// The next queue pair in the same bucket, or the next vacant slot.
+    /// What CQEs name its queue by, or [`END`].
+    number: u32,
+    /// The next queue in the same bucket, or the next vacant slot.
     next: u32,
     queue: Queue,
 }
 
-#[allow(clippy::large_enum_variant, reason = "there is no heap to box a variant in")]
-#[repr(u8)]
-enum Queue {
-    Vacant,
-    Completion(CompletionQueue),
-    Pair(QueuePair),
+/// A handle, and what it names.
+pub(super) trait Key: Copy {
+    type Value;
+
+    fn new(handle: Handle) -> Self;
+    fn handle(self) -> Handle;
+    fn wrap(value: Self::Value) -> Queue;
+    fn unwrap(queue: Queue) -> Option<Self::Value>;
+    fn view(queue: &Queue) -> Option<&Self::Value>;
+    fn view_mut(queue: &mut Queue) -> Option<&mut Self::Value>;
+}
+
+macro_rules! contents {
+    ($($key:ident => $value:ident,)*) => {
+        #[allow(clippy::large_enum_variant, reason = "there is no heap to box a variant in")]
+        #[repr(u8)]
+        pub(super) enum Queue {
+            Vacant,
+            $($value($value),)*
+        }
+
+        $(impl Key for $key {
+            type Value = $value;
+
+            #[inline(always)]
+            fn new(handle: Handle) -> Self {
+                Self(handle)
+            }
+
+            #[inline(always)]
+            fn handle(self) -> Handle {
+                self.0
+            }
+
+            fn wrap(value: $value) -> Queue {
+                Queue::$value(value)
+            }
+
+            fn unwrap(queue: Queue) -> Option<$value> {
+                if let Queue::$value(value) = queue { Some(value) } else { None }
+            }
+
+            #[inline(always)]
+            fn view(queue: &Queue) -> Option<&$value> {
+                if let Queue::$value(value) = queue { Some(value) } else { None }
+            }
+
+            #[inline(always)]
+            fn view_mut(queue: &mut Queue) -> Option<&mut $value> {
+                if let Queue::$value(value) = queue { Some(value) } else { None }
+            }
+        })*
+    };
+}
+
+contents! {
+    Cq => CompletionQueue,
+    QpId => QueuePair,
+    Srq => SharedQueue,
+    XrcDomain => Domain,
+    MembershipId => Membership,
 }
 
 // SAFETY: its pointers lead to pages that only the slot's owner uses, from whichever thread it is on.
@@ -48,7 +109,7 @@ unsafe impl Sync for QueueSlot {}
 impl QueueSlot {
     /// An empty slot.
     pub const fn new() -> Self {
-        Self { generation: 0, bucket: END, next: END, queue: Queue::Vacant }
+        Self { generation: 0, bucket: END, number: END, next: END, queue: Queue::Vacant }
     }
 }
 
@@ -58,71 +119,18 @@ impl Default for QueueSlot {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct Handle {
-    index: u32,
-    generation: u32,
-}
-
-/// Names a completion queue to its [`Queues`](super::Queues).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Cq(Handle);
-
-/// Names a queue pair of any transport to its [`Queues`](super::Queues).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct QpId(Handle);
-
-impl QpId {
-    /// What a completion names when the card named a queue pair that does not exist.
-    pub(super) const NONE: Self = Self(Handle { index: END, generation: 0 });
-
-    /// The index of its slot, by which a caller can keep its own state in an array.
-    #[inline(always)]
-    pub fn index(self) -> usize {
-        self.0.index as usize
-    }
-}
-
-/// The reliable connected transport (RC).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Reliable {}
-
-/// Names a queue pair of transport `T` to its [`Queues`](super::Queues).
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Qp<T = Reliable>(QpId, PhantomData<T>);
-
-impl<T> Qp<T> {
-    pub(super) fn new(id: QpId) -> Self {
-        Self(id, PhantomData)
-    }
-
-    /// The same handle without its transport, as completions give it.
-    #[inline(always)]
-    pub fn id(self) -> QpId {
-        self.0
-    }
-}
-
-impl<T> From<Qp<T>> for QpId {
-    #[inline(always)]
-    fn from(qp: Qp<T>) -> Self {
-        qp.0
-    }
-}
-
-impl<T> fmt::Debug for Qp<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
 /// The slot that the next insertion will fill.
 #[derive(Clone, Copy)]
-pub(super) struct Vacancy(u32);
+pub(super) struct Vacancy(Handle);
 
 impl Vacancy {
     pub(super) fn index(self) -> usize {
-        self.0 as usize
+        self.0.index as usize
+    }
+
+    /// What the events of the queue that fills it will name it by.
+    pub(super) fn tag(self) -> u64 {
+        self.0.tag()
     }
 }
 
@@ -157,123 +165,110 @@ impl<'c> Table<'c> {
     }
 
     #[inline(always)]
-    fn queue(&self, handle: Handle) -> Option<&Queue> {
-        let slot = self.slots.get(handle.index as usize)?;
-        (slot.generation == handle.generation).then_some(&slot.queue)
+    pub(super) fn get<K: Key>(&self, key: K) -> Option<&K::Value> {
+        let slot = self.slots.get(key.handle().index as usize)?;
+        K::view((slot.generation == key.handle().generation).then_some(&slot.queue)?)
     }
 
     #[inline(always)]
-    fn queue_mut(&mut self, handle: Handle) -> Option<&mut Queue> {
-        let slot = self.slot(handle.index)?;
-        (slot.generation == handle.generation).then_some(&mut slot.queue)
+    pub(super) fn get_mut<K: Key>(&mut self, key: K) -> Option<&mut K::Value> {
+        let slot = self.slot(key.handle().index)?;
+        K::view_mut((slot.generation == key.handle().generation).then_some(&mut slot.queue)?)
     }
 
+    /// [`get`](Self::get), for the control path.
+    pub(super) fn find<K: Key>(&self, key: K) -> Result<&K::Value, Error> {
+        self.get(key).ok_or(Error::StaleHandle)
+    }
+
+    pub(super) fn find_mut<K: Key>(&mut self, key: K) -> Result<&mut K::Value, Error> {
+        self.get_mut(key).ok_or(Error::StaleHandle)
+    }
+
+    /// The queue that a CQE names.
     #[inline(always)]
-    pub(super) fn cq(&self, cq: Cq) -> Option<&CompletionQueue> {
-        if let Queue::Completion(queue) = self.queue(cq.0)? { Some(queue) } else { None }
-    }
-
-    pub(super) fn cq_mut(&mut self, cq: Cq) -> Option<&mut CompletionQueue> {
-        if let Queue::Completion(queue) = self.queue_mut(cq.0)? { Some(queue) } else { None }
-    }
-
-    pub(super) fn qp(&self, qp: QpId) -> Option<&QueuePair> {
-        if let Queue::Pair(pair) = self.queue(qp.0)? { Some(pair) } else { None }
-    }
-
-    #[inline(always)]
-    pub(super) fn qp_mut(&mut self, qp: QpId) -> Option<&mut QueuePair> {
-        if let Queue::Pair(pair) = self.queue_mut(qp.0)? { Some(pair) } else { None }
-    }
-
-    /// The queue pair that a CQE names.
-    #[inline(always)]
-    pub(super) fn qp_by_number(&mut self, number: u32) -> Option<(QpId, &mut QueuePair)> {
+    pub(super) fn by_number<K: Key>(&mut self, number: u32) -> Option<(K, &mut K::Value)> {
         let mut index = self.slot(number & self.bucket_mask)?.bucket;
         loop {
             let slot = self.slot(index)?;
-            if matches!(&slot.queue, Queue::Pair(pair) if pair.number == number) {
+            if slot.number == number {
                 break;
             }
             core::hint::cold_path();
             index = slot.next;
         }
-        let QueueSlot { generation, queue: Queue::Pair(pair), .. } = self.slot(index)? else {
-            return None;
-        };
-        Some((QpId(Handle { index, generation: *generation }), pair))
+        let QueueSlot { generation, queue, .. } = self.slot(index)?;
+        Some((K::new(Handle { index, generation: *generation }), K::view_mut(queue)?))
     }
 
-    fn handle_of(&self, index: u32) -> Option<Handle> {
-        Some(Handle { index, generation: self.slots.get(index as usize)?.generation })
-    }
-
-    pub(super) fn cq_in(&self, index: u32) -> Option<Cq> {
-        self.handle_of(index).map(Cq).filter(|&cq| self.cq(cq).is_some())
-    }
-
-    pub(super) fn qp_in(&self, index: u32) -> Option<QpId> {
-        self.handle_of(index).map(QpId).filter(|&qp| self.qp(qp).is_some())
+    /// The handle of what a slot holds, if that is of this kind.
+    pub(super) fn key_in<K: Key>(&self, index: u32) -> Option<K> {
+        let QueueSlot { generation, queue, .. } = self.slots.get(index as usize)?;
+        K::view(queue).map(|_| K::new(Handle { index, generation: *generation }))
     }
 
     pub(super) fn vacancy(&self) -> Result<Vacancy, Error> {
         if self.in_use == self.slots.len() {
             return Err(Error::TableFull { capacity: self.slots.len() });
         }
-        Ok(Vacancy(self.first_vacant))
-    }
-
-    pub(super) fn insert_cq(&mut self, vacancy: Vacancy, queue: CompletionQueue) -> Cq {
-        Cq(self.insert(vacancy, Queue::Completion(queue), END))
-    }
-
-    pub(super) fn insert_qp(&mut self, vacancy: Vacancy, pair: QueuePair) -> QpId {
-        let bucket = self.slot(pair.number & self.bucket_mask);
-        let next = bucket.map_or(END, |slot| mem::replace(&mut slot.bucket, vacancy.0));
-        QpId(self.insert(vacancy, Queue::Pair(pair), next))
-    }
-
-    fn insert(&mut self, Vacancy(index): Vacancy, queue: Queue, next: u32) -> Handle {
         let generation = NEXT_GENERATION.fetch_add(1, Ordering::Relaxed);
-        if let Some(slot) = self.slots.get_mut(index as usize) {
-            (slot.generation, slot.queue) = (generation, queue);
+        Ok(Vacancy(Handle { index: self.first_vacant, generation }))
+    }
+
+    pub(super) fn insert<K: Key>(&mut self, vacancy: Vacancy, value: K::Value) -> K {
+        self.insert_numbered(vacancy, END, value)
+    }
+
+    /// Inserts a queue that [`by_number`](Self::by_number) will find.
+    pub(super) fn insert_numbered<K: Key>(
+        &mut self,
+        Vacancy(handle): Vacancy,
+        number: u32,
+        value: K::Value,
+    ) -> K {
+        let next = self.bucket(number).map_or(END, |first| mem::replace(first, handle.index));
+        if let Some(slot) = self.slots.get_mut(handle.index as usize) {
+            (slot.generation, slot.number, slot.queue) =
+                (handle.generation, number, K::wrap(value));
             self.first_vacant = mem::replace(&mut slot.next, next);
             self.in_use += 1;
         }
-        Handle { index, generation }
+        K::new(handle)
     }
 
-    pub(super) fn remove_cq(&mut self, cq: Cq) -> Option<CompletionQueue> {
-        self.cq(cq)?;
-        if let Queue::Completion(queue) = self.remove(cq.0.index)? { Some(queue) } else { None }
+    pub(super) fn remove<K: Key>(&mut self, key: K) -> Result<K::Value, Error> {
+        self.find(key)?;
+        let index = key.handle().index;
+        self.unchain(index);
+        let slot = self.slots.get_mut(index as usize).ok_or(Error::StaleHandle)?;
+        (slot.number, slot.next) = (END, mem::replace(&mut self.first_vacant, index));
+        self.in_use -= 1;
+        K::unwrap(mem::replace(&mut slot.queue, Queue::Vacant)).ok_or(Error::StaleHandle)
     }
 
-    pub(super) fn remove_qp(&mut self, qp: QpId) -> Option<QueuePair> {
-        let bucket = self.qp(qp)?.number & self.bucket_mask;
-        let (index, after) = (qp.0.index, self.slot(qp.0.index)?.next);
-        let mut link = &mut self.slot(bucket)?.bucket;
+    fn bucket(&mut self, number: u32) -> Option<&mut u32> {
+        self.slot(number & self.bucket_mask).filter(|_| number != END).map(|slot| &mut slot.bucket)
+    }
+
+    fn unchain(&mut self, index: u32) -> Option<()> {
+        let QueueSlot { number, next: after, .. } = *self.slot(index)?;
+        let mut link = self.bucket(number)?;
         while *link != index {
             let before = *link;
             link = &mut self.slot(before)?.next;
         }
         *link = after;
-        if let Queue::Pair(pair) = self.remove(index)? { Some(pair) } else { None }
-    }
-
-    fn remove(&mut self, index: u32) -> Option<Queue> {
-        let slot = self.slots.get_mut(index as usize)?;
-        slot.next = mem::replace(&mut self.first_vacant, index);
-        self.in_use -= 1;
-        Some(mem::replace(&mut slot.queue, Queue::Vacant))
+        Some(())
     }
 
     /// The rings of every queue that is left. The table is not used again.
     pub(super) fn take_rings(&mut self) -> impl Iterator<Item = Pages> {
         self.slots.iter_mut().filter_map(|slot| {
             match mem::replace(&mut slot.queue, Queue::Vacant) {
-                Queue::Vacant => None,
-                Queue::Completion(queue) => Some(queue.pages),
-                Queue::Pair(pair) => Some(pair.pages),
+                Queue::CompletionQueue(queue) => Some(queue.pages),
+                Queue::QueuePair(pair) => pair.pages,
+                Queue::SharedQueue(queue) => Some(queue.pages),
+                Queue::Vacant | Queue::Domain(_) | Queue::Membership(_) => None,
             }
         })
     }

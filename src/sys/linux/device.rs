@@ -145,8 +145,26 @@ fn ask_driver_id(file: BorrowedFd<'_>) -> Option<DriverId> {
 
 /// Reads a GID from a device's sysfs directory.
 pub(super) fn gid(sysfs: BorrowedFd<'_>, port: u8, index: u8) -> Result<Gid, Fault> {
-    files::path(format_args!("ports/{port}/gids/{index}"))
+    port_attribute(sysfs, port, "gids", index.into()).map(|gid: Ipv6Addr| Gid(gid.octets()))
+}
+
+pub(super) fn pkey(sysfs: BorrowedFd<'_>, port: u8, index: u16) -> Result<u16, Fault> {
+    let text: files::Text = port_attribute(sysfs, port, "pkeys", index)?;
+    u16::from_str_radix(text.trim_start_matches("0x"), 16).map_err(|_| fault(Errno::ILSEQ))
+}
+
+/// The name of the network interface that a RoCE GID belongs to.
+pub(super) fn interface(sysfs: BorrowedFd<'_>, port: u8, index: u8) -> Result<files::Text, Fault> {
+    port_attribute(sysfs, port, "gid_attrs/ndevs", index.into())
+}
+
+fn port_attribute<T: core::str::FromStr>(
+    sysfs: BorrowedFd<'_>,
+    port: u8,
+    table: &str,
+    index: u16,
+) -> Result<T, Fault> {
+    files::path(format_args!("ports/{port}/{table}/{index}"))
         .and_then(|path| files::attribute(sysfs, &path))
-        .map(|gid: Ipv6Addr| Gid(gid.octets()))
         .map_err(|errno| fault(if errno == Errno::NOENT { Errno::INVAL } else { errno }))
 }

@@ -4,10 +4,12 @@
 //! over VFIO can use them too.
 
 mod device;
+mod events;
 mod files;
 mod fork;
 mod ioctl;
 mod marks;
+mod neighbour;
 mod netlink;
 pub mod pages;
 mod placement;
@@ -33,7 +35,7 @@ use rustix::time::ClockId;
 use rustix::{io, param};
 
 use crate::sys::{Blocks, Driver, ForkMark, Mmio, PageRequest, Pages, RegisterPage, Syscalls};
-use crate::{Errno, Error, Fault, Gid, abi};
+use crate::{Errno, Error, Fault, Gid, NextHop, abi};
 
 /// One open uverbs file.
 ///
@@ -203,6 +205,26 @@ unsafe impl Syscalls for Linux {
 
     fn gid(&self, port: u8, index: u8) -> Result<Gid, Fault> {
         device::gid(self.sysfs.as_fd(), port, index)
+    }
+
+    fn pkey(&self, port: u8, index: u16) -> Result<u16, Fault> {
+        device::pkey(self.sysfs.as_fd(), port, index)
+    }
+
+    fn next_hop(&self, port: u8, gid_index: u8, peer: &Gid) -> Result<NextHop, Fault> {
+        let interface = device::interface(self.sysfs.as_fd(), port, gid_index)?;
+        neighbour::next_hop(&interface, peer)
+    }
+
+    unsafe fn read_event(
+        &self,
+        descriptor: u32,
+        event: &mut [u8],
+        timeout: Duration,
+    ) -> Result<bool, Fault> {
+        // SAFETY: the caller's contract.
+        let file = unsafe { BorrowedFd::borrow_raw(descriptor.cast_signed()) };
+        events::read(file, event, timeout).map_err(fault)
     }
 
     fn is_gone(&self) -> bool {

@@ -45,7 +45,9 @@ impl<'b, S: Syscalls> Link<'b, S> {
             // SAFETY: so are these.
             let (qp, rings) = unsafe { context.execute_private(&qp, &()) }?;
             // SAFETY: the queue pair is ours, and is destroyed only after the last use of this.
-            let mut control = unsafe { QpControl::new(context, qp.qp_handle, qp.qpn, attachment) };
+            let mut control = unsafe {
+                QpControl::new(context, qp.qp_handle, qp.qpn, uverbs::QpType::Reliable, attachment)
+            };
             control.init(context).map(|()| (control, rings))
         };
         let ((mut near, rings), (mut far, _)) = (create_qp()?, create_qp()?);

@@ -1,18 +1,27 @@
 //! Contexts, PDs, and queries of the device and its ports.
 
-use uverbs::abi::{AllocPdReply, GetContextReply, QueryDeviceReply, QueryPortReply};
+use uverbs::abi::{
+    AllocPdReply, CqModerationCaps, GetContextReply, QueryDeviceExReply, QueryDeviceReply,
+    QueryPortReply,
+};
 use uverbs::{Errno, Fault};
 
+use super::multicast::{BUCKETS, MAX_MEMBERS};
+use super::qp::SGE_SIZE;
 use crate::abi::{self, AllocContextReply, ContextReply, DEV_CAP_LARGE_CQE};
 use crate::hw::caps::Features;
+use crate::hw::command::Opcode;
+use crate::hw::cqe::TIMESTAMP_MASK;
+use crate::hw::firmware::{QueryFw, bar_index};
+use crate::hw::icm::InitHca;
 use crate::hw::uar;
-use crate::native::Platform;
+use crate::hw::wqe::MAX_READ_PIECES;
 use crate::native::card::Driver;
+use crate::native::firmware::Command;
 use crate::native::icm::LOG_RESPONDER_READS;
 use crate::native::table::{Kind, Object};
+use crate::native::{Platform, Window};
 
-/// The scatter entries that fit in a read's WQE, which may be no longer than 512 bytes.
-const MAX_READ_SGES: u32 = 30;
 /// libmlx4 splits its table of QPs in this many parts.
 const MIN_QP_TABLE: u32 = 256;
 
@@ -24,6 +33,7 @@ mod capability {
     pub(super) const SYS_IMAGE_GUID: u32 = 1 << 11;
     pub(super) const RC_RNR_NAK_GEN: u32 = 1 << 12;
     pub(super) const MEM_WINDOW: u32 = 1 << 17;
+    pub(super) const XRC: u32 = 1 << 20;
 }
 
 impl<P: Platform> Driver<'_, P> {
@@ -53,8 +63,7 @@ impl<P: Platform> Driver<'_, P> {
         };
         let features = (abi::Features::ANY_IOVA | abi::Features::ATOMIC_REREG).bits();
         let private = ContextReply { linux, features, reserved: 0 };
-        // Events come from `Card::next_event`, so there is no descriptor.
-        Ok((GetContextReply { async_fd: u32::MAX, num_comp_vectors: 1 }, private))
+        Ok((GetContextReply { async_fd: file, num_comp_vectors: 1 }, private))
     }
 
     pub(in crate::native) fn blueflame_size(&self) -> Option<u16> {
@@ -82,10 +91,11 @@ impl<P: Platform> Driver<'_, P> {
                 | capability::SYS_IMAGE_GUID
                 | capability::RC_RNR_NAK_GEN
                 | flag(Features::MEMORY_WINDOWS, capability::MEM_WINDOW)
+                | flag(Features::XRC, capability::XRC)
                 | flag(Features::BAD_PKEY_COUNTER, capability::BAD_PKEY_CNTR)
                 | flag(Features::BAD_QKEY_COUNTER, capability::BAD_QKEY_CNTR),
             max_sge: self.max_sges(),
-            max_sge_rd: MAX_READ_SGES,
+            max_sge_rd: MAX_READ_PIECES as u32,
             max_cq: profile.cqs,
             max_cqe: self.max_cqes(),
             max_mr: profile.regions,
@@ -95,11 +105,61 @@ impl<P: Platform> Driver<'_, P> {
             max_res_rd_atom: profile.qps << LOG_RESPONDER_READS,
             max_qp_init_rd_atom: self.max_requester_reads(),
             atomic_cap: flag(Features::ATOMICS, 1),
-            max_pkeys: self.setup.ports.get(1).map_or(0, |port| port.pkeys),
+            max_srq: profile.srqs,
+            max_srq_wr: self.max_srq_receives(),
+            max_srq_sge: self.max_srq_sges(),
+            max_mcast_grp: profile.extras.min(BUCKETS),
+            max_mcast_qp_attach: MAX_MEMBERS as u32,
+            max_total_mcast_qp_attach: profile.extras,
+            max_pkeys: self.setup.ports.iter().map(|port| port.pkeys).max().unwrap_or(0),
             local_ca_ack_delay: caps.ack_delay(),
             phys_port_cnt: caps.num_ports(),
             ..QueryDeviceReply::default()
         }
+    }
+
+    pub(super) fn query_device_ex(
+        &mut self,
+    ) -> Result<(QueryDeviceExReply, abi::QueryDeviceReply), Fault> {
+        let base = self.query_device();
+        let mut neutral = QueryDeviceExReply {
+            base,
+            response_length: size_of::<QueryDeviceExReply>() as u32,
+            timestamp_mask: TIMESTAMP_MASK,
+            device_cap_flags_ex: base.device_cap_flags.into(),
+            cq_moderation_caps: CqModerationCaps {
+                max_cq_moderation_count: u16::MAX,
+                max_cq_moderation_period: u16::MAX,
+                reserved: 0,
+            },
+            ..QueryDeviceExReply::default()
+        };
+        let mut private = abi::QueryDeviceReply {
+            response_length: size_of::<abi::QueryDeviceReply>() as u32,
+            max_inl_recv_sz: u32::from(self.setup.caps.max_receive_sges) * SGE_SIZE,
+            ..abi::QueryDeviceReply::default()
+        };
+        if self.setup.caps.has_timestamps() {
+            let hca: InitHca = self.query(Command::new(Opcode::QueryHca, 0))?;
+            neutral.hca_core_clock = u64::from(hca.clock_mhz.get()) * 1000;
+        }
+        if let Some((_, offset)) = self.clock()? {
+            private.comp_mask = abi::QUERY_DEV_RESP_MASK_CORE_CLOCK_OFFSET;
+            private.hca_core_clock_offset = offset as u64;
+        }
+        Ok((neutral, private))
+    }
+
+    /// The page of the card's clock and its offset there, if the firmware lets it be mapped.
+    pub(in crate::native) fn clock(&mut self) -> Result<Option<(Window, usize)>, Fault> {
+        if !self.setup.caps.has_user_clock() {
+            return Ok(None);
+        }
+        let about: QueryFw = self.query(Command::new(Opcode::QueryFw, 0))?;
+        let (bar, len) = (bar_index(about.clock_bar), uar::PAGE_SIZE);
+        let (page, within) =
+            (about.clock_offset.get() as usize / len, about.clock_offset.get() as usize % len);
+        Ok(Some((Window { bar, offset: page * len, len, write_combining: false }, within)))
     }
 
     pub(in crate::native) fn query_port(&mut self, number: u8) -> Result<QueryPortReply, Fault> {

@@ -4,20 +4,29 @@ mod cq;
 mod destroy;
 mod device;
 mod keys;
+mod multicast;
 mod qp;
+mod query;
 mod queue;
 mod region;
+mod srq;
 mod transition;
-mod transport;
+mod xrc;
 
 pub(super) use cq::Cq;
 pub(super) use keys::FastRegion;
+pub(super) use multicast::Membership;
 pub(super) use qp::Qp;
 pub(super) use region::Region;
-use uverbs::abi::{DestroyCqReply, DestroyQpReply};
+pub(super) use srq::Srq;
+use uverbs::abi::{
+    CreateCompChannelReply, CreateCqExReply, DestroyCqReply, DestroyQpReply, DestroySrqReply,
+    OpenXrcdReply, ResizeCqReply,
+};
 use uverbs::command::decode::Call;
 use uverbs::command::{Plain, Request};
 use uverbs::{Errno, Fault};
+pub(super) use xrc::{Domain, Reference};
 
 use super::Platform;
 use super::card::Driver;
@@ -37,6 +46,7 @@ impl<P: Platform> Driver<'_, P> {
         match &call.request {
             Request::GetContext(_) => reply(call, self.get_context(file)?),
             Request::QueryDevice(_) => call.reply(&self.query_device()),
+            Request::QueryDeviceEx(_) => reply(call, self.query_device_ex()?),
             Request::QueryPort(request) => call.reply(&self.query_port(request.port_num)?),
             Request::AllocPd(_) => reply(call, self.alloc_pd(file)?),
             Request::DeallocPd(request) => self.destroy(file, request.pd_handle, Kind::Pd)?,
@@ -46,9 +56,23 @@ impl<P: Platform> Driver<'_, P> {
             Request::DeregMr(request) => self.destroy(file, request.mr_handle, Kind::Region)?,
             Request::AllocMw(request) => call.reply(&self.alloc_mw(file, request)?),
             Request::DeallocMw(request) => self.destroy(file, request.mw_handle, Kind::Window)?,
-            Request::CreateCq(request) => {
-                reply(call, self.create_cq(file, request, &call.private_request()?)?)
+            Request::CreateCq(request) => reply(
+                call,
+                self.create_cq(file, &cq::generalise(request), &call.private_request()?)?,
+            ),
+            Request::CreateCqEx(request) => {
+                let (base, private) = self.create_cq(file, request, &call.private_request()?)?;
+                let response_length = size_of::<CreateCqExReply>() as u32;
+                reply(call, (CreateCqExReply { base, comp_mask: 0, response_length }, private));
             }
+            Request::CreateCompChannel(_) => {
+                call.reply(&CreateCompChannelReply { fd: self.create_channel(file)? })
+            }
+            Request::ResizeCq(request) => {
+                let cqe = self.resize_cq(file, request, &call.private_request()?)?;
+                call.reply(&ResizeCqReply { cqe, reserved: 0 });
+            }
+            Request::ModifyCq(request) => self.modify_cq(file, request)?,
             Request::DestroyCq(request) => {
                 self.destroy(file, request.cq_handle, Kind::Cq)?;
                 call.reply(&DestroyCqReply::default());
@@ -61,6 +85,29 @@ impl<P: Platform> Driver<'_, P> {
                 self.destroy(file, request.qp_handle, Kind::Qp)?;
                 call.reply(&DestroyQpReply::default());
             }
+            Request::QueryQp(request) => call.reply(&self.query_qp(file, request.qp_handle)?),
+            Request::AttachMcast(request) => self.attach_mcast(file, request)?,
+            Request::DetachMcast(request) => {
+                self.detach_mcast(file, request.qp_handle, request.gid)?
+            }
+            Request::CreateSrq(request) => reply(
+                call,
+                self.create_srq(file, &srq::generalise(request), &call.private_request()?)?,
+            ),
+            Request::CreateXsrq(request) => {
+                reply(call, self.create_srq(file, request, &call.private_request()?)?)
+            }
+            Request::ModifySrq(request) => self.modify_srq(file, request)?,
+            Request::QuerySrq(request) => call.reply(&self.query_srq(file, request.srq_handle)?),
+            Request::DestroySrq(request) => {
+                self.destroy(file, request.srq_handle, Kind::Srq)?;
+                call.reply(&DestroySrqReply::default());
+            }
+            Request::OpenXrcd(request) => {
+                call.reply(&OpenXrcdReply { xrcd_handle: self.open_xrcd(file, request)? })
+            }
+            Request::CloseXrcd(request) => self.destroy(file, request.xrcd_handle, Kind::Domain)?,
+            Request::OpenQp(request) => call.reply(&self.open_qp(file, request)?),
         }
         Ok(())
     }

@@ -1,25 +1,28 @@
 //! Creating queue pairs. The card first hears of one when it leaves the reset state.
 
 use uverbs::abi::{Access, CreateQp, CreateQpReply, QpState};
-use uverbs::{Errno, Fault};
+use uverbs::{Errno, Fault, QpType};
+use zerocopy::TryFromBytes;
 
 use super::queue::{QueueMemory, limit};
-use super::transport::Transport;
 use crate::abi;
 use crate::hw::command::Opcode;
-use crate::hw::qp::RESET_DIRECTLY;
+use crate::hw::qp::{RESET_DIRECTLY, XRC_QPN};
 use crate::hw::uar::ReceiveRecord;
 use crate::native::Platform;
 use crate::native::card::Driver;
 use crate::native::firmware::Command;
+use crate::native::list::NONE;
 use crate::native::table::{Kind, Object};
 
 /// log2 of the shortest send slot.
-const MIN_SEND_STRIDE: u8 = 6;
+pub(super) const MIN_SEND_STRIDE: u8 = 6;
 /// The slots of that size that the card may prefetch, and one more. They are never posted.
 const MAX_HEADROOM: u32 = (2048 >> MIN_SEND_STRIDE) + 1;
 /// The size of a scatter entry.
-const SGE_SIZE: u32 = 16;
+pub(super) const SGE_SIZE: u32 = 16;
+/// The type of queue pair that each Linux driver defines for itself.
+const DRIVER_TYPE: u8 = 0xff;
 
 /// A send or a receive queue: log2 of its slots, and of a slot's bytes.
 #[derive(Clone, Copy, Debug)]
@@ -39,10 +42,11 @@ pub(in crate::native) struct Qp {
     pub(in crate::native) pd: u32,
     pub(in crate::native) send_cq: u32,
     pub(in crate::native) receive_cq: u32,
-    pub(super) transport: Transport,
+    pub(in crate::native) srq: u32,
+    pub(super) transport: QpType,
     pub(super) memory: QueueMemory,
     pub(super) send: Shape,
-    pub(super) receive: Shape,
+    pub(super) receive: Option<Shape>,
     pub(super) no_prefetch: bool,
     pub(super) inline_receive: bool,
     /// As the last transition left it. The card may have moved on to an error state.
@@ -51,6 +55,14 @@ pub(in crate::native) struct Qp {
     pub(super) port: u8,
     pub(super) access: Access,
     pub(super) responder_reads: u8,
+}
+
+impl Qp {
+    /// The receives that its own queue takes, and the scatter entries of each.
+    pub(super) fn receive_capacity(&self) -> (u32, u32) {
+        self.receive
+            .map_or((0, 0), |shape| (1 << shape.log_slots, (1 << shape.log_stride) / SGE_SIZE))
+    }
 }
 
 impl<P: Platform> Driver<'_, P> {
@@ -72,28 +84,59 @@ impl<P: Platform> Driver<'_, P> {
         request: &CreateQp,
         rings: &abi::CreateQp,
     ) -> Result<CreateQpReply, Fault> {
-        let transport = Transport::of(request.qp_type)?;
-        if request.is_srq != 0 {
-            return Err(Errno::EOPNOTSUPP.into());
+        let (transport, request) = match QpType::try_read_from_bytes(&[request.qp_type]) {
+            Ok(QpType::XrcReceive) => return self.create_xrc_qp(file, request),
+            Ok(QpType::XrcSend) => {
+                let recv_cq_handle = request.send_cq_handle;
+                let request = CreateQp {
+                    recv_cq_handle,
+                    max_recv_wr: 0,
+                    max_recv_sge: 0,
+                    is_srq: 0,
+                    ..*request
+                };
+                (QpType::XrcSend, request)
+            }
+            Ok(transport) => (transport, *request),
+            Err(_) if request.qp_type == DRIVER_TYPE => return Err(Errno::EOPNOTSUPP.into()),
+            Err(_) => return Err(Errno::EINVAL.into()),
+        };
+        if request.is_srq != 0 && self.srq(file, request.srq_handle)?.domain != NONE {
+            return Err(Errno::EINVAL.into());
         }
         self.table.find(file, request.recv_cq_handle, Kind::Cq)?;
         self.table.find(file, request.send_cq_handle, Kind::Cq)?;
         self.table.find(file, request.pd_handle, Kind::Pd)?;
-        let receive = self.receive_shape(request, rings.inl_recv_sz).ok_or(Errno::EINVAL)?;
+        self.insert_qp(file, transport, &request, rings)
+    }
+
+    /// The handles in `request` have been checked.
+    pub(super) fn insert_qp(
+        &mut self,
+        file: u32,
+        transport: QpType,
+        request: &CreateQp,
+        rings: &abi::CreateQp,
+    ) -> Result<CreateQpReply, Fault> {
+        let is_xrc = matches!(transport, QpType::XrcSend | QpType::XrcReceive);
+        let receive = if !is_xrc && request.is_srq == 0 {
+            Some(self.receive_shape(request, rings.inl_recv_sz).ok_or(Errno::EINVAL)?)
+        } else if request.max_recv_wr | rings.inl_recv_sz == 0 {
+            None
+        } else {
+            return Err(Errno::EINVAL.into());
+        };
         let send = self.send_shape(rings).ok_or(Errno::EINVAL)?;
         let qp_handle = self.table.vacancy(Kind::Qp)?;
-        let (len, inline_receive) = (send.bytes() + receive.bytes(), rings.inl_recv_sz != 0);
+        let len = send.bytes() + receive.map_or(0, Shape::bytes);
+        let (inline_receive, record) = (rings.inl_recv_sz != 0, receive.map(|_| rings.db_addr));
         let qp = Qp {
             pd: request.pd_handle,
             send_cq: request.send_cq_handle,
             receive_cq: request.recv_cq_handle,
+            srq: if request.is_srq == 0 { NONE } else { request.srq_handle },
             transport,
-            memory: self.pin_queue::<ReceiveRecord>(
-                rings.buf_addr,
-                len,
-                inline_receive,
-                rings.db_addr,
-            )?,
+            memory: self.pin_queue::<ReceiveRecord>(rings.buf_addr, len, inline_receive, record)?,
             send,
             receive,
             no_prefetch: rings.sq_no_prefetch != 0,
@@ -104,16 +147,30 @@ impl<P: Platform> Driver<'_, P> {
             responder_reads: 0,
         };
         self.table.insert(file, qp_handle, Object::Qp(qp));
+        self.table.set_tag(qp_handle, request.user_handle);
         Ok(CreateQpReply {
             qp_handle,
-            qpn: self.table.number(qp_handle),
+            qpn: self.qp_number(qp_handle, &qp),
             max_send_wr: request.max_send_wr,
-            max_recv_wr: 1 << receive.log_slots,
+            max_recv_wr: qp.receive_capacity().0,
             max_send_sge: request.max_send_sge,
-            max_recv_sge: request.max_recv_sge.next_power_of_two(),
+            max_recv_sge: receive.map_or(0, |_| request.max_recv_sge.next_power_of_two()),
             max_inline_data: request.max_inline_data,
             reserved: 0,
         })
+    }
+
+    /// The QP that a command names, and its slot.
+    pub(super) fn qp(&self, file: u32, handle: u32) -> Result<(u32, Qp), Errno> {
+        let handle = self.table.resolve(file, handle, Kind::Qp)?;
+        match self.table.object(handle) {
+            Object::Qp(qp) => Ok((handle, qp)),
+            _ => Err(Errno::EINVAL),
+        }
+    }
+
+    pub(super) fn qp_number(&self, handle: u32, qp: &Qp) -> u32 {
+        self.table.number(handle) | if qp.transport == QpType::XrcReceive { XRC_QPN } else { 0 }
     }
 
     /// Takes the QP from the card, whatever its state.
@@ -121,7 +178,9 @@ impl<P: Platform> Driver<'_, P> {
         if qp.state == QpState::Reset {
             return Ok(());
         }
-        self.run(Command::new(Opcode::ToResetQp, self.table.number(handle)).variant(RESET_DIRECTLY))
+        self.run(
+            Command::new(Opcode::ToResetQp, self.qp_number(handle, qp)).variant(RESET_DIRECTLY),
+        )
     }
 
     /// The provider works out the same shape from the same request.

@@ -10,19 +10,24 @@ use crate::native::translation::Translation;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct QueueMemory {
     pub(super) ring: Translation,
-    record: Pin,
+    record: Option<Pin>,
+    /// Zero if there is no record.
     pub(super) record_address: u64,
 }
 
 impl<P: Platform> Driver<'_, P> {
-    /// Pins a ring of `len` bytes, which starts a page, and a record of type `R`.
+    /// Pins a ring of `len` bytes, which starts a page, and a record of type `R` if it has one.
     pub(super) fn pin_queue<R>(
         &mut self,
         ring: u64,
         len: u64,
         card_writes: bool,
-        record: u64,
+        record: Option<u64>,
     ) -> Result<QueueMemory, Fault> {
+        let Some(record) = record else {
+            let ring = self.translate(ring, len, 0, card_writes)?;
+            return Ok(QueueMemory { ring, record: None, record_address: 0 });
+        };
         let size = size_of::<R>() as u64;
         // The context has no room for the low bits, and the record must not straddle two pages.
         if !record.is_multiple_of(size) {
@@ -36,7 +41,7 @@ impl<P: Platform> Driver<'_, P> {
         let record = record.inspect_err(|_| unsafe { self.release(ring) })?;
         Ok(QueueMemory {
             ring,
-            record,
+            record: Some(record),
             record_address: record.bus_address(self.platform, bytes.start),
         })
     }
@@ -47,7 +52,7 @@ impl<P: Platform> Driver<'_, P> {
     pub(super) unsafe fn unpin_queue(&mut self, memory: QueueMemory) {
         // SAFETY: the caller's contract.
         unsafe {
-            memory.record.release(self.platform);
+            memory.record.into_iter().for_each(|record| record.release(self.platform));
             self.release(memory.ring);
         }
     }

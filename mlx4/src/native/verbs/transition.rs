@@ -1,30 +1,35 @@
 //! Changing a queue pair: from verbs attributes to the card's context.
 
 use uverbs::abi::{Access, ModifyQp, QpAttrMask as Mask, QpDest, QpState};
-use uverbs::{Errno, Fault, Mtu};
+use uverbs::{Errno, Fault, LinkLayer, Mtu, QpType};
 use zerocopy::TryFromBytes;
 
 use super::qp::Qp;
 use crate::hw::MASK_24;
 use crate::hw::command::Opcode;
 use crate::hw::qp::{
-    self, NOTIFY_DRAINED, OptionalParameters as Optional, Path, QpContext, QpMailbox, RemoteAccess,
+    self, NOTIFY_DRAINED, OptionalParameters as Optional, Path, QpContext, QpMailbox, RATE_OFFSET,
+    RemoteAccess, Service,
 };
 use crate::native::Platform;
 use crate::native::card::Driver;
 use crate::native::firmware::Command;
 use crate::native::icm::LOG_RESPONDER_READS;
-use crate::native::table::{Kind, Object};
+use crate::native::list::NONE;
+use crate::native::table::Object;
 
 /// Linux asks for an ACK every 256 packets.
 const LOG_ACK_FREQUENCY: u8 = 8;
 /// The context counts strides from 16 bytes.
 const LOG_STRIDE_UNIT: u8 = 4;
-/// What the card adds to a verbs rate, and the verbs rate of 2.5 Gb/s.
-const RATE_OFFSET: u8 = 5;
+/// What Linux gives a UD QP. The port's MTU is what limits a datagram.
+const LOG_MAX_DATAGRAM: u8 = 13;
+/// The MTU code and log2 of the longest message, for a QP that sends whole frames.
+const NO_LIMITS: (u8, u8) = (7, 31);
+/// The verbs rate of 2.5 Gb/s.
 const SLOWEST_RATE: u8 = 2;
 /// The card's migration states, in the order of the verbs ones: migrated, rearm, armed.
-const MIGRATION_STATES: [u8; 3] = [QpContext::MIGRATED, 1, 0];
+pub(super) const MIGRATION_STATES: [u8; 3] = [QpContext::MIGRATED, 1, 0];
 
 const ALL_REMOTE_ACCESS: Optional =
     Optional::REMOTE_READ.union(Optional::REMOTE_WRITE).union(Optional::REMOTE_ATOMIC);
@@ -72,13 +77,12 @@ impl<P: Platform> Driver<'_, P> {
     pub(super) fn modify_qp(&mut self, file: u32, request: &ModifyQp) -> Result<(), Fault> {
         let change =
             Change { request, mask: Mask::from_bits(request.attr_mask).ok_or(Errno::EOPNOTSUPP)? };
-        let handle = request.qp_handle;
-        let Object::Qp(old) = self.table.find(file, handle, Kind::Qp)? else {
-            return Err(Errno::EINVAL.into());
-        };
+        let (handle, old) = self.qp(file, request.qp_handle)?;
         let from = change.state(Mask::CUR_STATE, request.cur_qp_state, old.state)?;
         let state = change.state(Mask::STATE, request.qp_state, from)?;
-        let opcode = old.transport.transition(from, state, change.mask).ok_or(Errno::EINVAL)?;
+        let rule = old.transport.transition(from, state);
+        rule.filter(|rule| rule.takes(change.mask)).ok_or(Errno::EINVAL)?;
+        let opcode = opcode(from, state);
         // A new path takes a drained QP to that path's port.
         let path_port =
             change.given(Mask::AV, request.dest.port_num).filter(|_| opcode == Opcode::Sqd2SqdQp);
@@ -105,9 +109,12 @@ impl<P: Platform> Driver<'_, P> {
                 mailbox.context.path.set_port_index(qp.port.wrapping_sub(1));
                 optional |= Optional::SCHEDULE_QUEUE;
             }
+            if opcode == Opcode::Init2RtrQp && !qp.transport.is_connected() {
+                optional |= self.set_own_port(&mut mailbox.context.path, &qp)?;
+            }
             mailbox.set_optional_parameters(optional);
             let notify = change.field(Mask::EN_SQD_ASYNC_NOTIFY, request.en_sqd_async_notify != 0);
-            let modifier = self.table.number(handle) | if notify { NOTIFY_DRAINED } else { 0 };
+            let modifier = self.qp_number(handle, &qp) | if notify { NOTIFY_DRAINED } else { 0 };
             self.run(Command::new(opcode, modifier).mailbox(&mailbox))?;
         }
         self.table.replace(handle, Object::Qp(qp));
@@ -120,26 +127,61 @@ impl<P: Platform> Driver<'_, P> {
         let mut context = QpContext {
             pd: number(qp.pd),
             uar: number(file),
-            local_qpn: number(handle),
+            local_qpn: self.qp_number(handle, qp).into(),
             send_cqn: number(qp.send_cq),
             receive_cqn: number(qp.receive_cq),
             ..QpContext::ZERO
         };
         context.set_state(card_state(qp.state) as u8);
-        context.set_service(qp.transport.service() as u8);
+        context.set_service(service(qp.transport) as u8);
         context.set_log_sq_size(qp.send.log_slots);
         context.set_log_sq_stride(qp.send.log_stride - LOG_STRIDE_UNIT);
-        context.set_log_rq_size(qp.receive.log_slots);
-        context.set_log_rq_stride(qp.receive.log_stride - LOG_STRIDE_UNIT);
+        if let Some(receive) = qp.receive {
+            context.set_log_rq_size(receive.log_slots);
+            context.set_log_rq_stride(receive.log_stride - LOG_STRIDE_UNIT);
+        }
+        if qp.srq != NONE {
+            context.set_has_srq(true);
+            context.set_srqn(self.table.number(qp.srq));
+            context.set_no_credits(true);
+        }
+        let (mtu, log_max_message) = match qp.transport {
+            QpType::Datagram => (Mtu::Bytes4096 as u8, LOG_MAX_DATAGRAM),
+            QpType::RawPacket => NO_LIMITS,
+            _ => (0, 0),
+        };
+        context.set_mtu(mtu);
+        context.set_log_max_message(log_max_message);
+        context.path.set_is_ethernet(qp.transport == QpType::RawPacket);
         context.set_inline_receive(qp.inline_receive);
         context.set_fast_register(self.can_fast_register());
         context.set_log_ack_frequency(LOG_ACK_FREQUENCY);
         if opcode == Opcode::Rst2InitQp {
+            if qp.transport == QpType::XrcReceive {
+                context.xrcd = self.domain_number(qp.pd).into();
+            }
+            context.set_keep_vlan(qp.transport == QpType::RawPacket);
             context.set_no_prefetch(qp.no_prefetch);
             context.pages = qp.memory.ring.buffer_pages();
             context.record_address = qp.memory.record_address.into();
         }
         context
+    }
+
+    /// With no connection, a path names only the port. Returns what the card must be told to take.
+    fn set_own_port(&self, path: &mut Path, qp: &Qp) -> Result<Optional, Errno> {
+        let port = self.setup.ports.get(qp.port)?;
+        path.schedule_queue = Path::DEFAULT_SCHEDULE;
+        path.set_port_index(port.number - 1);
+        match (qp.transport, port.link) {
+            (QpType::RawPacket, LinkLayer::InfiniBand) => Err(Errno::EINVAL),
+            (QpType::Datagram, LinkLayer::Ethernet) => {
+                path.set_is_ethernet(true);
+                path.set_has_grh(true);
+                Ok(Optional::PRIMARY_PATH)
+            }
+            _ => Ok(Optional::empty()),
+        }
     }
 
     /// Where packets go.
@@ -152,6 +194,9 @@ impl<P: Platform> Driver<'_, P> {
             self.pkey_index(qp.port, change.field(Mask::PKEY_INDEX, request.pkey_index))?;
         context.path.set_timeout(change.field(Mask::TIMEOUT, request.timeout));
         if let Some(dest) = change.given(Mask::ALT_PATH, &request.alt_dest) {
+            if self.setup.ports.get(qp.port)?.link == LinkLayer::Ethernet {
+                return Err(Fault::advising(Errno::EOPNOTSUPP, "RoCE has no alternate paths"));
+            }
             context.alternate_path = self.path(dest, request.alt_port_num)?;
             context.alternate_path.pkey_index =
                 self.pkey_index(request.alt_port_num, request.alt_pkey_index)?;
@@ -203,7 +248,6 @@ impl<P: Platform> Driver<'_, P> {
         if dest.port_num != port.number || is_global && u16::from(dest.sgid_index) >= port.gids {
             return Err(Errno::EINVAL.into());
         }
-        port.require_infiniband()?;
         let mut path = Path {
             dlid: dest.dlid.into(),
             static_rate: self.static_rate(dest.static_rate),
@@ -217,8 +261,13 @@ impl<P: Platform> Driver<'_, P> {
             path.set_has_grh(true);
             (path.dgid, path.gid_index, path.hop_limit) =
                 (dest.dgid, dest.sgid_index, dest.hop_limit);
-            path.class_flow =
-                (u32::from(dest.traffic_class) << 20 | dest.flow_label & 0xf_ffff).into();
+            path.set_traffic_class(dest.traffic_class);
+            path.set_flow_label(dest.flow_label);
+        }
+        match port.link {
+            LinkLayer::InfiniBand => {}
+            LinkLayer::Ethernet if is_global => self.setup.roce.complete_path(port, &mut path)?,
+            LinkLayer::Ethernet => return Err(Errno::EINVAL.into()),
         }
         Ok(path)
     }
@@ -232,6 +281,34 @@ impl<P: Platform> Driver<'_, P> {
         let supported = self.setup.caps.static_rates.get();
         let is_supported = |code: &u8| supported.unbounded_shr((*code).into()) & 1 != 0;
         (slowest..=wanted).rev().find(is_supported).unwrap_or(slowest.min(wanted))
+    }
+}
+
+fn service(transport: QpType) -> Service {
+    match transport {
+        QpType::Reliable => Service::Rc,
+        QpType::Unreliable => Service::Uc,
+        QpType::Datagram => Service::Ud,
+        QpType::RawPacket => Service::Raw,
+        QpType::XrcSend | QpType::XrcReceive => Service::Xrc,
+    }
+}
+
+/// The command for a transition that is allowed.
+fn opcode(from: QpState, to: QpState) -> Opcode {
+    use QpState::*;
+    match (from, to) {
+        (_, Reset) => Opcode::ToResetQp,
+        (_, Error | SendQueueError) => Opcode::ToErrorQp,
+        (Reset, Init) => Opcode::Rst2InitQp,
+        (_, Init) => Opcode::Init2InitQp,
+        (_, ReadyToReceive) => Opcode::Init2RtrQp,
+        (ReadyToReceive, ReadyToSend) => Opcode::Rtr2RtsQp,
+        (SendQueueDrained, ReadyToSend) => Opcode::Sqd2RtsQp,
+        (SendQueueError, ReadyToSend) => Opcode::SqErr2RtsQp,
+        (_, ReadyToSend) => Opcode::Rts2RtsQp,
+        (ReadyToSend, SendQueueDrained) => Opcode::Rts2SqdQp,
+        (_, SendQueueDrained) => Opcode::Sqd2SqdQp,
     }
 }
 
