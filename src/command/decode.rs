@@ -310,6 +310,10 @@ impl Output<'_> {
     /// Fills the buffer from `bytes`, then with zeros, and returns the bytes that did not fit.
     fn fill<'b>(&self, bytes: &'b [u8]) -> &'b [u8] {
         let (head, rest) = bytes.split_at_checked(self.len).unwrap_or((bytes, &[]));
+        // Some CPUs take a slow path when `memset` is given a dangling pointer, even for no bytes.
+        if self.len == 0 {
+            return rest;
+        }
         // SAFETY: the contract of `new`; `head` is no longer than the buffer.
         unsafe {
             self.start.copy_from(head.as_ptr(), head.len());

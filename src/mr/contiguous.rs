@@ -14,20 +14,31 @@ use crate::{Access, Error, Memory, Pd, Provider};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Allocation {
-    len: usize,
-    contiguity: Contiguity,
+    request: PageRequest,
     iova: Option<u64>,
 }
 
 impl Allocation {
     /// `len` bytes of base pages, which the card knows by the CPU's address.
     pub const fn new(len: usize) -> Self {
-        Self { len, contiguity: Contiguity::Pages, iova: None }
+        Self { request: PageRequest::new(len), iova: None }
     }
 
     /// Asks for physically contiguous memory, which takes fewer translation entries on the card.
     pub const fn contiguous(self, contiguity: Contiguity) -> Self {
-        Self { contiguity, ..self }
+        Self { request: PageRequest { contiguity, ..self.request }, ..self }
+    }
+
+    /// Takes the memory from a NUMA node, for as long as that has any. The card's own is
+    /// [`Syscalls::numa_node`].
+    pub const fn node(self, node: Option<u16>) -> Self {
+        Self { request: PageRequest { node, ..self.request }, ..self }
+    }
+
+    /// Lets importers [map](crate::Context::import_shared) the memory. Under Linux it then has no
+    /// transparent huge pages, only reserved ones.
+    pub const fn shared(self) -> Self {
+        Self { request: PageRequest { shared: true, ..self.request }, ..self }
     }
 
     /// Has the card know the first byte as `iova`. The memory is placed to suit, so any value will
@@ -62,13 +73,14 @@ impl<'c, P: Provider> Pd<'c, P> {
         allocation: Allocation,
         access: Access,
     ) -> Result<Region<'c, P>, Error> {
-        let (context, Allocation { len, contiguity, iova }) = (self.context, allocation);
+        let (context, Allocation { request, iova }) = (self.context, allocation);
+        let PageRequest { len, contiguity, .. } = request;
         super::register::check_request(context, iova.unwrap_or(0), len as u64, access)?;
         if matches!(contiguity, Contiguity::Blocks(size) if !size.is_power_of_two()) {
             return Err(Error::Invalid("a block size must be a power of two"));
         }
         let placement = iova.map_or(Placement::Anywhere, |iova| context.placement_for(iova));
-        let pages = context.allocate_pages(&PageRequest { len, contiguity, placement })?;
+        let pages = context.allocate_pages(&PageRequest { placement, ..request })?;
         let description = Pages { ..pages };
         let memory = Memory::adopt(Backing::Allocated(pages), context);
         let mut region = self.register_memory(memory, access, iova)?;

@@ -13,7 +13,7 @@ use super::{Region, Token};
 use crate::command::Channel;
 use crate::holdings::{Claim, Holdings, Object};
 use crate::memory::{Backing, Span};
-use crate::sys::{PageRequest, Syscalls};
+use crate::sys::{PageRequest, Pages, Syscalls};
 use crate::{Access, Context, Errno, Error, Provider};
 
 #[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
@@ -31,6 +31,34 @@ impl Marker {
             Err(error) if matches!(error.errno(), Some(Errno::ENOENT | Errno::EINVAL)) => Ok(false),
             Err(error) => Err(error),
         }
+    }
+}
+
+/// Where a region lies in a shared mapping; zeros if it is in none.
+#[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Place {
+    pub(super) id: U64,
+    pub(super) offset: U64,
+}
+
+/// What a region remembers of its export.
+#[derive(Clone, Copy)]
+pub(super) struct Export {
+    marker: Marker,
+    place: Place,
+    pub(super) descriptor: Option<u32>,
+}
+
+impl Export {
+    fn new(marker: Marker, memory: Option<&Backing>) -> Self {
+        let Some(Backing::Allocated(Pages { bytes, mapping, shared: Some(shared), .. })) = memory
+        else {
+            return Self { marker, place: Place::default(), descriptor: None };
+        };
+        let offset = (bytes.addr().get() - mapping.addr().get()) as u64;
+        let place = Place { id: shared.id.into(), offset: offset.into() };
+        Self { marker, place, descriptor: shared.descriptor }
     }
 }
 
@@ -98,19 +126,20 @@ impl<P: Provider> Region<'_, P> {
             self.extent.check_no_buffers()?;
         }
         let identity = context.identity()?;
-        let marker = match self.export {
-            Some(marker) => marker,
+        let export = match self.export {
+            Some(export) => export,
             None => self.extent.lease.update(|holdings| {
                 let marker =
                     context.plant_marker(identity.pd_handle, identity.byte, &mut holdings.second);
                 holdings.exported = marker.is_ok();
-                marker
+                marker.map(|marker| Export::new(marker, holdings.main.backing.as_ref()))
             })?,
         };
-        self.export = Some(marker);
+        self.export = Some(export);
         self.extent.view().set_copy_only(true);
-        let (markers, pd) = ([identity.marker, marker], &self.pd);
-        Ok(Body::new(markers, &self.extent.keys, pd.handle, context.response(), &pd.response)
+        let (markers, pd) = ([identity.marker, export.marker], &self.pd);
+        let keys = &self.extent.keys;
+        Ok(Body::new(markers, keys, export.place, pd.handle, context.response(), &pd.response)
             .seal())
     }
 

@@ -102,6 +102,18 @@ impl<'c> Extent<'c> {
         Ok(self.keys.iova + offset as u64)
     }
 
+    pub(super) fn copy_out(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
+        let iova = self.locate_unlent(offset, into.len())?;
+        // SAFETY: no buffer has these bytes, and none can be taken while the region is borrowed.
+        unsafe { self.view().copy_out(iova, into) }
+    }
+
+    pub(super) fn copy_in(&mut self, offset: usize, from: &[u8]) -> Result<(), Error> {
+        let iova = self.locate_unlent(offset, from.len())?;
+        // SAFETY: no buffer has these bytes, and the region is borrowed exclusively.
+        unsafe { self.view().copy_in(iova, from) }
+    }
+
     pub(super) fn buffer(&mut self, range: Range<usize>) -> Result<Buffer<'c>, Error> {
         let iova = self.locate_unlent(range.start, range.len())?;
         // SAFETY: the range lies in the region, after every buffer that is out.

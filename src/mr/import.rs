@@ -8,12 +8,12 @@ use crate::command::{Channel, QueryMrReply};
 use crate::sys::Syscalls;
 use crate::{Buffer, Context, Error, Pd, Provider, Slot};
 
-/// Another's region, with the same keys. Its bytes are not mapped here, but the card reaches them:
-/// its buffers can be posted on queue pairs of its [`pd`](Self::pd).
+/// Another's region, with the same keys. The card reaches its bytes: its buffers can be posted on
+/// queue pairs of its [`pd`](Self::pd). The CPU does only after [`Context::import_shared`].
 ///
 /// Dropping it sends no command.
 pub struct ImportedRegion<'c, P: Provider> {
-    extent: Extent<'c>,
+    pub(super) extent: Extent<'c>,
     pd: Pd<'c, P>,
 }
 
@@ -72,7 +72,25 @@ impl<'c, P: Provider> ImportedRegion<'c, P> {
         &self.pd
     }
 
-    /// Hands out the bytes at `range` as a buffer that can be posted, but not read or written.
+    /// Copies out of the region, from `offset` on.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Region::read`](super::Region::read), or [`Error::NotMapped`].
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
+        self.extent.copy_out(offset, into)
+    }
+
+    /// Copies into the region, from `offset` on.
+    ///
+    /// # Errors
+    ///
+    /// As for [`read`](Self::read).
+    pub fn write(&mut self, offset: usize, from: &[u8]) -> Result<(), Error> {
+        self.extent.copy_in(offset, from)
+    }
+
+    /// Hands out the bytes at `range` as a buffer, to post.
     ///
     /// # Errors
     ///

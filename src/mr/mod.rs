@@ -10,6 +10,7 @@ mod register;
 mod remote;
 mod replace;
 mod rereg;
+mod shared;
 mod token;
 mod window;
 
@@ -44,7 +45,7 @@ pub struct Region<'c, P: Provider> {
     span: Span,
     response: PrivateReply<P, RegMr>,
     blocks: Option<Blocks>,
-    export: Option<export::Marker>,
+    export: Option<export::Export>,
 }
 
 impl<'c, P: Provider> Region<'c, P> {
@@ -82,9 +83,7 @@ impl<'c, P: Provider> Region<'c, P> {
     ///
     /// [`Error::OutOfBounds`], or [`Error::InUse`] where buffers may be out.
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
-        let iova = self.extent.locate_unlent(offset, into.len())?;
-        // SAFETY: no buffer has these bytes, and none can be taken while the region is borrowed.
-        unsafe { self.extent.view().copy_out(iova, into) }
+        self.extent.copy_out(offset, into)
     }
 
     /// Copies into the region, from `offset` on.
@@ -93,9 +92,7 @@ impl<'c, P: Provider> Region<'c, P> {
     ///
     /// As for [`read`](Self::read), or [`Error::ReadOnly`].
     pub fn write(&mut self, offset: usize, from: &[u8]) -> Result<(), Error> {
-        let iova = self.extent.locate_unlent(offset, from.len())?;
-        // SAFETY: no buffer has these bytes, and the region is borrowed exclusively.
-        unsafe { self.extent.view().copy_in(iova, from) }
+        self.extent.copy_in(offset, from)
     }
 
     /// Deregisters the region and hands back its memory.

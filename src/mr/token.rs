@@ -5,7 +5,7 @@ use core::fmt;
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::export::Marker;
+use super::export::{Marker, Place};
 use super::extent::Keys;
 use crate::command::Plain;
 use crate::{Access, Error};
@@ -37,6 +37,7 @@ pub(super) struct Body {
     access: U32,
     iova: U64,
     len: U64,
+    pub(super) place: Place,
     /// The kernel tells these only to whoever creates the object.
     pub(super) context_response: Carried<32>,
     pub(super) pd_response: Carried<16>,
@@ -46,6 +47,7 @@ impl Body {
     pub(super) fn new(
         markers: [Marker; 2],
         keys: &Keys,
+        place: Place,
         pd_handle: u32,
         context: &impl Plain,
         pd: &impl Plain,
@@ -62,6 +64,7 @@ impl Body {
             access: keys.access.bits().into(),
             iova: keys.iova.into(),
             len: keys.len.into(),
+            place,
             context_response: Carried::pack(context),
             pd_response: Carried::pack(pd),
         }

@@ -33,13 +33,15 @@ pub struct PoolConfig {
     pub access: Access,
     /// How contiguous the region must be.
     pub contiguity: Contiguity,
+    /// As for [`Allocation::node`].
+    pub node: Option<u16>,
 }
 
 impl PoolConfig {
     /// Buffers to send from and receive into, with no headroom, on the largest pages to be had.
     pub const fn new(count: usize, size: usize) -> Self {
         let (access, contiguity) = (Access::LOCAL_WRITE, Contiguity::BestEffort);
-        Self { count, size, headroom: 0, access, contiguity }
+        Self { count, size, headroom: 0, access, contiguity, node: None }
     }
 
     /// The distance from one buffer to the next.
@@ -84,7 +86,7 @@ impl<'c, P: Provider> Pd<'c, P> {
     pub fn allocate_pool(&self, config: &PoolConfig) -> Result<Pool<'c>, Error> {
         let stride = config.stride()?;
         let allocation = Allocation::new(stride * config.count).contiguous(config.contiguity);
-        let region = self.allocate(allocation, config.access)?;
+        let region = self.allocate(allocation.node(config.node), config.access)?;
         let (blocks, mut extent) = (region.blocks(), region.into_extent());
         let first_end = extent.iova() + (config.headroom + config.size) as u64;
         let ends = (0..config.count).map(|index| first_end + (index * stride) as u64);

@@ -5,7 +5,8 @@ use core::ptr::NonNull;
 use core::time::Duration;
 
 use super::{
-    Blocks, Driver, FastPages, ForkMark, Kind, PageList, PageRequest, Pages, RegisterPage, Syscalls,
+    Blocks, Descriptor, Driver, FastPages, ForkMark, Kind, PageList, PageRequest, Pages,
+    RegisterPage, SharedBytes, Syscalls,
 };
 use crate::command::decode::{self, Call};
 use crate::command::{Reply, Request};
@@ -21,7 +22,7 @@ pub enum Operation {
     Ioctl(Request),
     /// [`Syscalls::map`].
     Map(RegisterPage),
-    /// [`Syscalls::allocate`].
+    /// [`Syscalls::allocate`] or [`Syscalls::attach`].
     Allocate(PageRequest),
     /// [`Syscalls::mark_for_fork`].
     #[allow(missing_docs)]
@@ -236,6 +237,21 @@ unsafe impl<S: Syscalls, H: Hook + ?Sized> Syscalls for Hooked<'_, S, H> {
 
     fn allocate(&self, request: &PageRequest) -> Result<Pages, Error> {
         self.observe_system(Operation::Allocate(*request), || self.backend.allocate(request))
+    }
+
+    unsafe fn attach(
+        &self,
+        bytes: SharedBytes,
+        file: Option<Descriptor<'_>>,
+    ) -> Result<Pages, Error> {
+        let operation =
+            Operation::Allocate(PageRequest { shared: true, ..PageRequest::new(bytes.len) });
+        // SAFETY: the caller's contract.
+        self.observe_system(operation, || unsafe { self.backend.attach(bytes, file) })
+    }
+
+    fn numa_node(&self) -> Option<u16> {
+        self.backend.numa_node()
     }
 
     fn blocks(&self, pages: &Pages) -> Result<Blocks, Error> {

@@ -18,7 +18,10 @@ use core::time::Duration;
 
 pub use hook::{Hook, Hooked, Operation};
 pub use inject::{Injector, Kind, When};
-pub use pages::{Blocks, Contiguity, FastPages, PageKind, PageList, PageRequest, Pages, Placement};
+pub use pages::{
+    Blocks, Contiguity, Descriptor, FastPages, PageKind, PageList, PageRequest, Pages, Placement,
+    Shared, SharedBytes,
+};
 pub use registers::{Mmio, RegisterPage, Registers};
 pub use trace::Tracer;
 
@@ -104,6 +107,30 @@ pub unsafe trait Syscalls: Sync + Sized {
     ///
     /// [`Error::NotContiguous`] if no backing can meet the request, or [`Error::System`].
     fn allocate(&self, request: &PageRequest) -> Result<Pages, Error>;
+
+    /// Maps bytes that a user of this file allocated as shared. Freeing the result only unmaps it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the backend needs a descriptor and is not given the right one, or
+    /// [`Error::System`].
+    ///
+    /// # Safety
+    ///
+    /// They lie in an allocation that is not freed before the result is.
+    unsafe fn attach(
+        &self,
+        bytes: SharedBytes,
+        file: Option<Descriptor<'_>>,
+    ) -> Result<Pages, Error> {
+        let _ = (bytes, file);
+        Err(Error::System { action: "map shared memory", fault: Errno::EOPNOTSUPP.into() })
+    }
+
+    /// The NUMA node that the device is on, if the backend knows it and can allocate there.
+    fn numa_node(&self) -> Option<u16> {
+        None
+    }
 
     /// How contiguous `pages` are. Asked once they are pinned, when they can no longer migrate.
     ///

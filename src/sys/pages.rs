@@ -1,5 +1,6 @@
 //! Memory that a backend allocates.
 
+use core::marker::PhantomData;
 use core::ptr::NonNull;
 
 /// How contiguous memory must be.
@@ -77,12 +78,22 @@ pub struct PageRequest {
     pub contiguity: Contiguity,
     /// Where they must start.
     pub placement: Placement,
+    /// The NUMA node to take them from, for as long as it has memory.
+    pub node: Option<u16>,
+    /// Whether other users of the file must be able to [attach](super::Syscalls::attach) them.
+    pub shared: bool,
 }
 
 impl PageRequest {
     /// Base pages at any address.
     pub const fn new(len: usize) -> Self {
-        Self { len, contiguity: Contiguity::Pages, placement: Placement::Anywhere }
+        Self {
+            len,
+            contiguity: Contiguity::Pages,
+            placement: Placement::Anywhere,
+            node: None,
+            shared: false,
+        }
     }
 }
 
@@ -96,12 +107,53 @@ pub struct Pages {
     pub mapping: NonNull<[u8]>,
     /// What the backend aimed for. [`Syscalls::blocks`](super::Syscalls::blocks) tells what it got.
     pub kind: PageKind,
+    /// How others find the mapping, if it was allocated as shared.
+    pub shared: Option<Shared>,
 }
 
 // SAFETY: this only describes memory, which belongs to no thread.
 unsafe impl Send for Pages {}
 // SAFETY: a shared reference gives nothing but addresses.
 unsafe impl Sync for Pages {}
+
+/// What a backend knows a shared mapping by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shared {
+    /// Tells it from other mappings; never zero.
+    pub id: u64,
+    /// The file behind it, which is closed when the pages are freed.
+    pub descriptor: Option<u32>,
+}
+
+/// Part of a [`Shared`] mapping.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct SharedBytes {
+    pub id: u64,
+    pub offset: usize,
+    pub len: usize,
+}
+
+/// A borrowed file descriptor, on a backend that has such things. With the `linux` feature it is
+/// `AsFd`, and is made from a `BorrowedFd`.
+#[derive(Clone, Copy, Debug)]
+pub struct Descriptor<'a>(u32, PhantomData<&'a ()>);
+
+impl Descriptor<'_> {
+    /// The descriptor that has this number.
+    ///
+    /// # Safety
+    ///
+    /// `raw` stays open for as long as the result lives.
+    pub const unsafe fn borrow_raw(raw: u32) -> Self {
+        Self(raw, PhantomData)
+    }
+
+    /// Its number.
+    pub const fn raw(self) -> u32 {
+        self.0
+    }
+}
 
 /// Memory for a fast region to list.
 #[derive(Clone, Copy, Debug)]

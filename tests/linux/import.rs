@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
-use uverbs::linux::{AsFd, Linux, OwnedFd};
+use uverbs::linux::{AsFd, BorrowedFd, Linux, OwnedFd};
 use uverbs::{Access, Allocation, Contiguity, Endpoint, Error, Token};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -14,10 +14,10 @@ use crate::card::{CARD, Context, Loopback, PATIENCE, Pd, Side, open, queues, slo
 use crate::os::{Child, Footprint, HUGE_PAGE, PAGE};
 
 /// One end of a socket between two processes.
-struct Peer(UnixStream);
+pub(crate) struct Peer(UnixStream);
 
 impl Peer {
-    fn pair() -> [Self; 2] {
+    pub(crate) fn pair() -> [Self; 2] {
         <[_; 2]>::from(UnixStream::pair().unwrap()).map(|socket| {
             socket.set_read_timeout(Some(PATIENCE)).unwrap();
             Self(socket)
@@ -30,20 +30,23 @@ impl Peer {
         value
     }
 
-    fn meet(&self) {
+    pub(crate) fn meet(&self) {
         self.exchange(0_u8);
     }
 
     fn send_context(&self, context: &Context, token: &Token) {
+        self.send_file(context.backend().as_fd(), token);
+    }
+
+    pub(crate) fn send_file(&self, file: BorrowedFd<'_>, token: &Token) {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let (mut control, file) =
-            (SendAncillaryBuffer::new(&mut space), [context.backend().as_fd()]);
+        let (mut control, file) = (SendAncillaryBuffer::new(&mut space), [file]);
         assert!(control.push(SendAncillaryMessage::ScmRights(&file)));
         net::sendmsg(&self.0, &[IoSlice::new(&token.to_bytes())], &mut control, SendFlags::empty())
             .unwrap();
     }
 
-    fn receive_context(&self) -> (OwnedFd, Token) {
+    pub(crate) fn receive_context(&self) -> (OwnedFd, Token) {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let (mut control, mut bytes) = (RecvAncillaryBuffer::new(&mut space), [0; Token::LEN]);
         net::recvmsg(
@@ -62,7 +65,7 @@ impl Peer {
     }
 }
 
-fn import(file: OwnedFd, token: &Token) -> Context {
+pub(crate) fn import(file: OwnedFd, token: &Token) -> Context {
     Context::import(Linux::from_fd(file).unwrap(), token, slots()).unwrap()
 }
 

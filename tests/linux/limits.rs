@@ -5,8 +5,16 @@ use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use uverbs::sys::Syscalls;
 use uverbs::{Access, Change, Errno, Error, ReregError};
 
-use crate::card::{Loopback, open};
+use crate::card::{Context, Loopback, open};
 use crate::os::{Child, Mapping, PAGE};
+
+pub(crate) fn limit_locked_memory(context: &Context, bytes: u64) {
+    setrlimit(Resource::Memlock, Rlimit { current: Some(bytes), maximum: Some(bytes) }).unwrap();
+    assert_eq!(context.backend().pin_limit(), None, "CAP_IPC_LOCK lifts the limit");
+    let mut sets = capabilities(None).unwrap();
+    sets.effective.remove(CapabilitySet::IPC_LOCK);
+    set_capabilities(None, sets).unwrap();
+}
 
 #[test]
 #[ignore = "needs the guest"]
@@ -15,12 +23,7 @@ fn passing_the_memlock_limit_names_the_size_and_the_limit() {
     Child::fork(|| {
         let (mapping, context) = (Mapping::new(16 << 20), open());
         let pd = context.create_pd().unwrap();
-        setrlimit(Resource::Memlock, Rlimit { current: Some(LIMIT), maximum: Some(LIMIT) })
-            .unwrap();
-        assert_eq!(context.backend().pin_limit(), None, "CAP_IPC_LOCK lifts the limit");
-        let mut sets = capabilities(None).unwrap();
-        sets.effective.remove(CapabilitySet::IPC_LOCK);
-        set_capabilities(None, sets).unwrap();
+        limit_locked_memory(&context, LIMIT);
 
         let refusal = pd.register(mapping.memory(0..16 << 20), Access::READ_WRITE).unwrap_err();
         let text = refusal.to_string();

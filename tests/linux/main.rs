@@ -19,3 +19,4 @@ mod removal;
 mod rxe;
 mod suite;
 mod threads;
+mod toolkit;

@@ -8,7 +8,7 @@ use std::ptr::{self, NonNull};
 use std::{env, fs};
 
 use rustix::mm::{self, MapFlags, MsyncFlags, ProtFlags};
-use rustix::process::{Pid, WaitOptions, waitpid};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use uverbs::Memory;
 
 pub(crate) const PAGE: usize = 4096;
@@ -19,6 +19,13 @@ pub(crate) const HUGE_PAGE: usize = 2 << 20;
 pub(crate) struct Child(Pid);
 
 impl Child {
+    /// Kills it, and checks that it had not ended by itself.
+    pub(crate) fn kill(self) {
+        kill_process(self.0, Signal::KILL).unwrap();
+        let (_, status) = waitpid(Some(self.0), WaitOptions::empty()).unwrap().unwrap();
+        assert_eq!(status.terminating_signal(), Some(Signal::KILL.as_raw()));
+    }
+
     /// Runs `body` in a child, which then exits. The parent gets `state` back.
     pub(crate) fn fork_with<T>(state: T, body: impl FnOnce(T)) -> (Self, T) {
         // SAFETY: tests run one at a time, and those with threads take no lock of std's in a child.

@@ -1,6 +1,7 @@
 //! The native driver, on the card model in this process.
 
 mod bringup;
+mod cache;
 mod churn;
 mod commands;
 mod conformance;

@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use uverbs::{Buffer, Error, Provider, Region};
+use uverbs::{Buffer, Error, ImportedRegion, Provider, Region};
 
 /// Copies go through the stack in steps of this many bytes.
 const STEP: usize = 512;
@@ -37,6 +37,7 @@ macro_rules! bytes_by_read_and_write {
 
 bytes_by_read_and_write! {
     [P: Provider] Region<'_, P>;
+    [P: Provider] ImportedRegion<'_, P>;
     [] Buffer<'_>;
 }
 

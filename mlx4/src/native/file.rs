@@ -7,7 +7,8 @@ use core::time::Duration;
 use uverbs::abi::DriverId;
 use uverbs::command::decode::{self, Call};
 use uverbs::sys::{
-    Blocks, Driver, FastPages, PageList, PageRequest, Pages, RegisterPage, Syscalls,
+    Blocks, Descriptor, Driver, FastPages, PageList, PageRequest, Pages, RegisterPage, SharedBytes,
+    Syscalls,
 };
 use uverbs::{Errno, Error, Fault, Gid, LinkLayer, NextHop};
 
@@ -90,18 +91,27 @@ unsafe impl<P: Platform> Syscalls for File<'_, P> {
         pages::allocate(&self.card.platform, request)
     }
 
+    unsafe fn attach(&self, bytes: SharedBytes, _: Option<Descriptor<'_>>) -> Result<Pages, Error> {
+        pages::attach(bytes)
+    }
+
     fn blocks(&self, pages: &Pages) -> Result<Blocks, Error> {
         pages::blocks(&self.card.platform, pages).map_err(failed_to("find pages on the bus"))
     }
 
     unsafe fn free(&self, pages: Pages) {
-        // SAFETY: the caller's contract.
-        unsafe { self.card.platform.free(pages.mapping) };
+        if !pages.mapping.is_empty() {
+            // SAFETY: the caller's contract.
+            unsafe { self.card.platform.free(pages.mapping) };
+        }
     }
 
     /// The note of the pages takes a region's slot. If there is none, they are never freed.
     unsafe fn abandon(&self, pages: Pages) {
         let (address, len) = (dma::addresses(pages.mapping).start, pages.mapping.len());
+        if len == 0 {
+            return;
+        }
         let _leaked = self.card.lock(|driver| {
             let handle = driver.table.vacancy(Kind::Region)?;
             driver.table.insert(self.handle, handle, Object::Abandoned { address, len });

@@ -1,9 +1,11 @@
 //! Memory for the library's queues and regions, as contiguous as the platform can make it.
 
-use core::ptr::NonNull;
+use core::ptr::{self, NonNull};
 
-use uverbs::sys::{Blocks, Contiguity, PageKind, PageRequest, Pages, Placement};
-use uverbs::{Error, Fault};
+use uverbs::sys::{
+    Blocks, Contiguity, PageKind, PageRequest, Pages, Placement, Shared, SharedBytes,
+};
+use uverbs::{Errno, Error, Fault};
 
 use super::Platform;
 use super::bringup::failed_to;
@@ -14,6 +16,10 @@ use super::translation::Paging;
 const MAX_ALIGN: usize = 1 << 30;
 
 pub(super) fn allocate(platform: &impl Platform, request: &PageRequest) -> Result<Pages, Error> {
+    if request.node.is_some() {
+        let fault = Fault::advising(Errno::EOPNOTSUPP, "the platform decides where memory lies");
+        return Err(Error::System { action: "allocate on a NUMA node", fault });
+    }
     let (iova, modulus) = match request.placement {
         Placement::Congruent { iova, modulus } => (iova, modulus),
         // Every user of a file shares one address space here.
@@ -27,7 +33,13 @@ pub(super) fn allocate(platform: &impl Platform, request: &PageRequest) -> Resul
         // SAFETY: the mapping holds `offset + request.len` bytes.
         let start = unsafe { mapping.cast::<u8>().add(offset) };
         let bytes = NonNull::slice_from_raw_parts(start, request.len);
-        Ok(Pages { bytes, mapping, kind: PageKind::Platform })
+        let shared = Shared { id: dma::addresses(mapping).start as u64, descriptor: None };
+        Ok(Pages {
+            bytes,
+            mapping,
+            kind: PageKind::Platform,
+            shared: request.shared.then_some(shared),
+        })
     };
 
     if request.contiguity != Contiguity::Pages {
@@ -47,6 +59,14 @@ pub(super) fn allocate(platform: &impl Platform, request: &PageRequest) -> Resul
         }
         _ => attempt(least, false).map_err(failed_to("allocate DMA memory")),
     }
+}
+
+/// Every user of a file shares one address space, so nothing is mapped, and nothing is to be freed.
+pub(super) fn attach(SharedBytes { id, offset, len }: SharedBytes) -> Result<Pages, Error> {
+    let start = NonNull::new(ptr::with_exposed_provenance_mut((id as usize).wrapping_add(offset)));
+    let start = start.ok_or(Error::DamagedToken)?;
+    let [bytes, mapping] = [len, 0].map(|len| NonNull::slice_from_raw_parts(start, len));
+    Ok(Pages { bytes, mapping, kind: PageKind::Platform, shared: None })
 }
 
 pub(super) fn blocks(platform: &impl Platform, pages: &Pages) -> Result<Blocks, Fault> {

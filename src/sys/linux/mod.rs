@@ -11,9 +11,11 @@ mod ioctl;
 mod marks;
 mod neighbour;
 mod netlink;
+mod numa;
 pub mod pages;
 mod placement;
 mod process;
+mod shared;
 mod vma;
 
 use core::arch::asm;
@@ -34,7 +36,10 @@ use rustix::rand::GetRandomFlags;
 use rustix::time::ClockId;
 use rustix::{io, param};
 
-use crate::sys::{Blocks, Driver, ForkMark, Mmio, PageRequest, Pages, RegisterPage, Syscalls};
+use crate::sys::{
+    Blocks, Descriptor, Driver, ForkMark, Mmio, PageRequest, Pages, RegisterPage, SharedBytes,
+    Syscalls,
+};
 use crate::{Errno, Error, Fault, Gid, NextHop, abi};
 
 /// One open uverbs file.
@@ -96,6 +101,16 @@ impl Linux {
     /// needs it.
     pub fn marks_for_fork(&self) -> bool {
         self.fork.marks
+    }
+
+    /// Records that fresh pages are kept out of forked children, or else frees them.
+    fn cover(&self, pages: Pages) -> Result<Pages, Error> {
+        if let Err(error) = self.fork.cover_allocation(&pages) {
+            // SAFETY: nothing has seen them.
+            unsafe { pages::free(pages) };
+            return Err(error);
+        }
+        Ok(pages)
     }
 
     /// Whether the kernel has begun to cut this file off from its device.
@@ -168,13 +183,19 @@ unsafe impl Syscalls for Linux {
     }
 
     fn allocate(&self, request: &PageRequest) -> Result<Pages, Error> {
-        let pages = pages::allocate(request)?;
-        if let Err(error) = self.fork.cover_allocation(&pages) {
-            // SAFETY: nothing has seen them.
-            unsafe { pages::free(pages) };
-            return Err(error);
-        }
-        Ok(pages)
+        self.cover(pages::allocate(request)?)
+    }
+
+    unsafe fn attach(
+        &self,
+        bytes: SharedBytes,
+        file: Option<Descriptor<'_>>,
+    ) -> Result<Pages, Error> {
+        self.cover(shared::attach(bytes, file)?)
+    }
+
+    fn numa_node(&self) -> Option<u16> {
+        numa::node_of(self.sysfs.as_fd())
     }
 
     fn blocks(&self, pages: &Pages) -> Result<Blocks, Error> {

@@ -9,7 +9,7 @@ use rustix::param;
 
 use super::marks::Table;
 use super::placement::{self, Start};
-use super::{failed_to, files, random, vma};
+use super::{failed_to, files, numa, random, shared, vma};
 use crate::Error;
 use crate::sys::{Blocks, Contiguity, PageKind, PageRequest, Pages, Placement};
 
@@ -35,7 +35,12 @@ pub fn allocate(request: &PageRequest) -> Result<Pages, Error> {
         (0..usize::BITS).rev().map(|shift| 1 << shift).filter(move |size| hugetlb & size != 0);
     let huge = sizes
         .map(|size| (PageKind::Hugetlb, size))
-        .chain(transparent_size().map(|size| (PageKind::Transparent, size)))
+        // Whether files get transparent huge pages is another setting, and off by default.
+        .chain(
+            transparent_size()
+                .filter(|_| !request.shared)
+                .map(|size| (PageKind::Transparent, size)),
+        )
         .filter_map(|(kind, size)| Layout::new(request, kind, size).ok())
         .filter(|layout| layout.meets(request.contiguity));
     let obtain = |layout: Layout| layout.map_verified(request.contiguity);
@@ -79,7 +84,12 @@ pub unsafe fn free(pages: Pages) {
         table.forget_allocation(placement::addresses(pages.mapping));
     }
     // SAFETY: the caller's contract.
-    unsafe { placement::unmap(pages.mapping) }
+    unsafe {
+        placement::unmap(pages.mapping);
+        if let Some(file) = pages.shared.and_then(|shared| shared.descriptor) {
+            io::close(file.cast_signed());
+        }
+    }
 }
 
 /// The sizes of the machine's hugetlb pages, ORed together.
@@ -103,11 +113,13 @@ struct Layout {
     len: usize,
     /// The size of all the pages.
     span: usize,
+    node: Option<u16>,
+    shared: bool,
 }
 
 impl Layout {
     fn new(request: &PageRequest, kind: PageKind, page_size: usize) -> Result<Self, Error> {
-        let PageRequest { len, contiguity, placement } = *request;
+        let PageRequest { len, contiguity, placement, node, shared } = *request;
         if len == 0 {
             return Err(Error::Invalid("cannot allocate zero bytes"));
         }
@@ -127,7 +139,8 @@ impl Layout {
             }
         };
         Error::check_limit("the size of an allocation", len as u64, isize::MAX as u64 / 2)?;
-        Ok(Self { kind, page_size, start, offset, len, span: (offset + len + in_page) & !in_page })
+        let span = (offset + len + in_page) & !in_page;
+        Ok(Self { kind, page_size, start, offset, len, span, node, shared })
     }
 
     fn meets(&self, contiguity: Contiguity) -> bool {
@@ -158,13 +171,21 @@ impl Layout {
                 .ok_or(failed(Errno::INVAL))?,
             _ => MapFlags::empty(),
         };
-        let mapping = placement::map_at(self.start, self.span, flags).map_err(&failed)?;
+        let huge_page = (self.kind == PageKind::Hugetlb).then_some(self.page_size);
+        let file = self.shared.then(|| shared::create(self.span, huge_page));
+        let file = file.transpose().map_err(&failed)?;
+        let mapping = placement::map_at(self.start, self.span, |hint| match &file {
+            Some(file) => shared::map(file, hint, self.span),
+            None => placement::map(hint, self.span, placement::READ_WRITE, flags),
+        });
+        let mapping = mapping.map_err(&failed)?;
         // SAFETY: the mapping is new and ours alone, and `offset` is inside it.
         unsafe {
-            self.prepare(mapping).inspect_err(|_| placement::unmap(mapping)).map_err(&failed)?;
+            let prepared = self.prepare(mapping).and_then(|()| file.map(shared::keep).transpose());
+            let shared = prepared.inspect_err(|_| placement::unmap(mapping)).map_err(&failed)?;
             let bytes =
                 NonNull::slice_from_raw_parts(mapping.cast::<u8>().add(self.offset), self.len);
-            Ok(Pages { bytes, mapping, kind: self.kind })
+            Ok(Pages { bytes, mapping, kind: self.kind, shared })
         }
     }
 
@@ -183,6 +204,7 @@ impl Layout {
             PageKind::Base => advise(Advice::LinuxNoHugepage).unwrap_or(()),
             _ => {}
         }
+        self.node.map_or(Ok(()), |node| numa::prefer(mapping, node))?;
         // The kernel pins rings read-only, which would get it the shared page of zeroes.
         match advise(Advice::LinuxPopulateWrite) {
             // Before Linux 5.14.

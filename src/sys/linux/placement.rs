@@ -26,17 +26,21 @@ pub(super) enum Start {
     Random { align: usize, seed: u64 },
 }
 
-/// Maps zeroed, writable memory.
-pub(super) fn map_at(start: Start, len: usize, flags: MapFlags) -> io::Result<NonNull<[u8]>> {
+/// Has `map` make a mapping of `len` bytes, at the address that it is given as a hint.
+pub(super) fn map_at(
+    start: Start,
+    len: usize,
+    map: impl Fn(usize) -> io::Result<NonNull<[u8]>>,
+) -> io::Result<NonNull<[u8]>> {
     for attempt in 0..ATTEMPTS {
         let address = match start {
-            Start::Anywhere => return map(0, len, READ_WRITE, flags),
+            Start::Anywhere => return map(0),
             Start::Congruent { residue, modulus } => find_room(len, residue, modulus)?,
             Start::Random { align, seed } => {
                 remote_address(seed.rotate_left(attempt as u32)) & !(align - 1)
             }
         };
-        let mapping = map(address, len, READ_WRITE, flags)?;
+        let mapping = map(address)?;
         if mapping.addr().get() == address {
             return Ok(mapping);
         }

@@ -21,6 +21,8 @@ const SUITE: &str = "/usr/share/doc/rdma-core/tests";
 const PYTHON: &str = "/usr/bin/python3";
 /// Fewer passes than this mean that the suite did not really run.
 const MIN_PASSED: usize = 70;
+/// The tests of memory windows, which may not be skipped for any reason.
+const WINDOW_TESTS: &str = "test_mr.MWTest.";
 
 /// The connection manager's tests need its module and an IP address.
 const ETHERNET_SETUP: &str = "modprobe rdma_ucm && ip address add 192.0.2.1/24 dev eth0";
@@ -91,6 +93,11 @@ pub(crate) fn run(kernel: Kernel) -> Result<()> {
         }
         println!("{mode} ports: {tally}");
     }
+
+    let windows = Vec::from_iter(overall.iter().filter(|(test, _)| test.starts_with(WINDOW_TESTS)));
+    let passed = windows.iter().filter(|(_, verdict)| **verdict == Verdict::Passed).count();
+    println!("Memory windows: {passed} of {} passed", windows.len());
+    ensure!(passed != 0 && passed == windows.len(), "not every memory-window test passed");
 
     let mut tally = Tally::default();
     overall.into_values().for_each(|verdict| tally.add(verdict));

@@ -77,7 +77,10 @@ impl Tier {
 
     fn run(self) -> Result<()> {
         match self {
-            Self::Host => cargo::run(&["test", "--workspace", "--no-fail-fast"]),
+            Self::Host => {
+                cargo::run(&["test", "--workspace", "--no-fail-fast"])?;
+                cargo::run(&["run", "--example=zero_copy"])
+            }
             Self::Linux6_12 | Self::Linux6_1 => {
                 self.in_guest(include_str!("linux.sh"), &["mr_tour", "vfio", "linux"])
             }

@@ -12,7 +12,10 @@ const LEN: usize = 300;
 /// The slot in which a context's first export keeps the file's marker.
 const MARKER_SLOTS: usize = 1;
 
-fn revoke<P: Testable>(bench: &Bench<'_, P>, region: &mut Region<'_, P>) -> Result<(), Error> {
+pub(super) fn revoke<P: Testable>(
+    bench: &Bench<'_, P>,
+    region: &mut Region<'_, P>,
+) -> Result<(), Error> {
     bench.slots_kept.set(MARKER_SLOTS);
     // SAFETY: each case ends its imports first.
     unsafe { region.revoke() }

@@ -9,6 +9,7 @@ mod pool;
 mod rebase;
 mod register;
 mod rereg;
+mod shared;
 
 use uverbs::sys::Syscalls;
 
@@ -66,6 +67,7 @@ pub(crate) fn cases<D: Driver, S: Syscalls>() -> impl Iterator<Item = Case<S>> {
             an_exported_region_is_frozen,
         ],
         contiguous: [one_block, blocks_of_a_size, best_effort_reports_what_it_got, too_much_is_refused],
+        shared: [both_sides_and_the_card_see_the_same_bytes, only_shared_memory_is_mapped],
         pool: [
             buffers_are_apart_and_cost_no_call,
             buffers_are_posted_and_come_home,

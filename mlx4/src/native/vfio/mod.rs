@@ -109,7 +109,14 @@ unsafe impl Platform for Vfio {
 
     unsafe fn free(&self, memory: NonNull<[u8]>) {
         // SAFETY: whole base pages are their own mapping; the rest is the caller's contract.
-        unsafe { pages::free(Pages { bytes: memory, mapping: memory, kind: PageKind::Base }) }
+        unsafe {
+            pages::free(Pages {
+                bytes: memory,
+                mapping: memory,
+                kind: PageKind::Base,
+                shared: None,
+            })
+        }
     }
 
     unsafe fn map_dma(&self, range: DmaRange) -> Result<u64, Fault> {

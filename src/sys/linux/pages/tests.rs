@@ -10,7 +10,8 @@ const GIB: usize = 1 << 30;
 
 /// Allocates, checks that the memory is zeroed and writable, and frees it.
 fn probe(len: usize, contiguity: Contiguity, placement: Placement) -> (usize, Blocks) {
-    let mut pages = allocate(&PageRequest { len, contiguity, placement }).unwrap();
+    let mut pages =
+        allocate(&PageRequest { contiguity, placement, ..PageRequest::new(len) }).unwrap();
     // SAFETY: the allocation is ours.
     let bytes = unsafe { pages.bytes.as_mut() };
     assert!(bytes.len() == len && bytes.iter().all(|&byte| byte == 0));
@@ -65,7 +66,7 @@ fn a_gibibyte_page_is_frugal_only_when_most_of_it_is_used() {
 #[test]
 fn impossible_requests_are_refused() {
     let refusal = |len, contiguity, placement| {
-        allocate(&PageRequest { len, contiguity, placement }).unwrap_err()
+        allocate(&PageRequest { contiguity, placement, ..PageRequest::new(len) }).unwrap_err()
     };
     let (anywhere, odd) = (Placement::Anywhere, Placement::Congruent { iova: 0, modulus: 0x3000 });
     assert!(matches!(refusal(0, Contiguity::Pages, anywhere), Error::Invalid(_)));
