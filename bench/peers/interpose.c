@@ -1,13 +1,15 @@
 /*
  * Stands between the packaged libibverbs and the kernel. These definitions hide the C library's in
  * the whole process; they send what concerns the device node to our native backend, and pass on
- * everything else.
+ * everything else. Until there is a tap they pass on all, and libibverbs finds the real kernel.
  */
 #define _GNU_SOURCE
 #undef _FORTIFY_SOURCE
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdarg.h>
+#include <stdbool.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -31,6 +33,11 @@ static const struct tap *tap_of(int fd)
 	return fd >= 0 && fd < MAX_DESCRIPTORS ? taps[fd] : NULL;
 }
 
+static bool is_node(const char *path)
+{
+	return next_tap && !strcmp(path, NODE);
+}
+
 void interpose_next_open(const struct tap *tap)
 {
 	next_tap = tap;
@@ -43,14 +50,14 @@ void interpose_forget(int fd)
 
 int stat(const char *path, struct stat *status)
 {
-	return fstatat(AT_FDCWD, strcmp(path, NODE) ? path : STAND_IN, status, 0);
+	return fstatat(AT_FDCWD, is_node(path) ? STAND_IN : path, status, 0);
 }
 
 int open(const char *path, int flags, ...)
 {
 	mode_t mode = 0;
 
-	if (!strcmp(path, NODE)) {
+	if (is_node(path)) {
 		int fd = openat(AT_FDCWD, STAND_IN, flags);
 
 		if (fd >= 0 && fd < MAX_DESCRIPTORS)
@@ -102,5 +109,5 @@ void *mmap(void *address, size_t len, int rights, int flags, int fd, off_t offse
 /* Without netlink, libibverbs looks for devices under $SYSFS_PATH. */
 void *nl_socket_alloc(void)
 {
-	return NULL;
+	return next_tap ? NULL : ((void *(*)(void))dlsym(RTLD_NEXT, __func__))();
 }

@@ -9,27 +9,41 @@
 
 #include "interpose.h"
 
-#define MAX_BATCH 32
+#define MAX_BATCH 200
+#define POLL_BATCH 32
 #define PORT 1
+#define QKEY 0x11111111
 #define FAILED UINT64_MAX
 
-/* These mirror src/verbs/mod.rs. */
-enum request { WRITE, INLINE, RECEIVE };
+/* These mirror src/verbs/plan.rs. */
+enum request { WRITE, INLINE, RECEIVE, SEND, READ, DATAGRAM, SHARED };
 struct shape {
-	uint32_t requests, depth, message, inline_limit;
+	uint32_t requests, depth, message, inline_limit, pieces, qps, destinations;
+	bool shared;
 	uint64_t iova;
+};
+struct step {
+	enum request request;
+	uint16_t qp;
+	bool signalled;
+	uint64_t target;
 };
 
 struct peer {
 	struct shape shape;
 	struct ibv_context *context;
+	bool owns_context;
 	struct ibv_pd *pd;
 	struct ibv_mr *mr;
 	struct ibv_cq *cq;
 	struct ibv_cq_ex *extended;
-	struct ibv_qp *qp;
+	/* `qp` is the first of `qps`. */
+	struct ibv_qp *qp, **qps;
+	struct ibv_srq *srq;
+	struct destination { struct ibv_ah *handle; uint32_t qp; } *destinations;
 	uint8_t *memory;
 	struct ibv_sge *pieces, *inline_pieces;
+	uint32_t rkey;
 	struct ibv_send_wr sends[MAX_BATCH];
 	struct ibv_recv_wr receives[MAX_BATCH];
 };
@@ -37,7 +51,7 @@ struct peer {
 static bool create_cq(struct peer *peer, bool extended)
 {
 	struct ibv_cq_init_attr_ex attributes = {
-		.cqe = 2 * peer->shape.depth,
+		.cqe = 2 * peer->shape.depth * peer->shape.qps,
 		.comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS,
 		.flags = IBV_CREATE_CQ_ATTR_SINGLE_THREADED,
 	};
@@ -51,33 +65,70 @@ static bool create_cq(struct peer *peer, bool extended)
 	return peer->cq;
 }
 
-/* A queue pair that is connected to itself. */
-static bool create_qp(struct peer *peer)
+/* A queue pair that is ready to send: for datagrams, or else connected to itself. */
+static struct ibv_qp *create_qp(struct peer *peer, uint16_t lid)
 {
+	const struct shape *shape = &peer->shape;
 	struct ibv_qp_init_attr creation = {
 		.send_cq = peer->cq,
 		.recv_cq = peer->cq,
-		.cap = { peer->shape.depth, peer->shape.depth, 1, 1, peer->shape.inline_limit },
-		.qp_type = IBV_QPT_RC,
+		.cap = { shape->depth, shape->depth, shape->pieces, 1, shape->inline_limit },
+		.srq = peer->srq,
+		.qp_type = shape->destinations ? IBV_QPT_UD : IBV_QPT_RC,
 	};
-	struct ibv_qp_attr state = { .port_num = PORT, .path_mtu = IBV_MTU_4096 };
-	const struct { enum ibv_qp_state to; int mask; } steps[] = {
-		{ IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS },
-		{ IBV_QPS_RTR, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-			       IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER },
-		{ IBV_QPS_RTS, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
-			       IBV_QP_MAX_QP_RD_ATOMIC },
+	struct ibv_qp_attr state = { .port_num = PORT, .path_mtu = IBV_MTU_4096, .qkey = QKEY };
+	const struct { enum ibv_qp_state to; int datagram, connected; } steps[] = {
+		{ IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY,
+		  IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS },
+		{ IBV_QPS_RTR, 0,
+		  IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+			  IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER },
+		{ IBV_QPS_RTS, IBV_QP_SQ_PSN,
+		  IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
+			  IBV_QP_MAX_QP_RD_ATOMIC },
 	};
+	struct ibv_qp *qp = ibv_create_qp(peer->pd, &creation);
+
+	if (!qp)
+		return NULL;
+	state.dest_qp_num = qp->qp_num;
+	state.ah_attr = (struct ibv_ah_attr){ .dlid = lid, .port_num = PORT };
+	for (size_t step = 0; step < sizeof steps / sizeof *steps; step++) {
+		int mask = shape->destinations ? steps[step].datagram : steps[step].connected;
+
+		state.qp_state = steps[step].to;
+		if (ibv_modify_qp(qp, &state, IBV_QP_STATE | mask))
+			return NULL;
+	}
+	return qp;
+}
+
+static bool create_qps(struct peer *peer)
+{
+	struct ibv_srq_init_attr shared = { .attr = { .max_wr = peer->shape.depth, .max_sge = 1 } };
 	struct ibv_port_attr port;
 
-	if (ibv_query_port(peer->context, PORT, &port) || !(peer->qp = ibv_create_qp(peer->pd, &creation)))
+	if (peer->shape.shared && !(peer->srq = ibv_create_srq(peer->pd, &shared)))
 		return false;
-	state.dest_qp_num = peer->qp->qp_num;
-	state.ah_attr = (struct ibv_ah_attr){ .dlid = port.lid, .port_num = PORT };
-	for (size_t step = 0; step < sizeof steps / sizeof *steps; step++) {
-		state.qp_state = steps[step].to;
-		if (ibv_modify_qp(peer->qp, &state, IBV_QP_STATE | steps[step].mask))
+	peer->qps = calloc(peer->shape.qps, sizeof *peer->qps);
+	if (!peer->qps || ibv_query_port(peer->context, PORT, &port))
+		return false;
+	for (size_t at = 0; at < peer->shape.qps; at++)
+		if (!(peer->qps[at] = create_qp(peer, port.lid)))
 			return false;
+	peer->qp = peer->qps[0];
+	return true;
+}
+
+static bool create_destinations(struct peer *peer)
+{
+	peer->destinations = calloc(peer->shape.destinations, sizeof *peer->destinations);
+	for (uint32_t nth = 0; nth < peer->shape.destinations; nth++) {
+		struct ibv_ah_attr address = { .dlid = nth + 1, .port_num = PORT };
+
+		if (!peer->destinations || !(peer->destinations[nth].handle = ibv_create_ah(peer->pd, &address)))
+			return false;
+		peer->destinations[nth].qp = nth + 2;
 	}
 	return true;
 }
@@ -85,74 +136,102 @@ static bool create_qp(struct peer *peer)
 static bool create_pieces(struct peer *peer, const uint8_t *inline_data)
 {
 	const struct shape *shape = &peer->shape;
-	size_t len = (size_t)shape->requests * shape->message;
+	size_t count = (size_t)shape->requests * shape->pieces, len = count * shape->message;
 
 	peer->memory = valloc(len);
-	peer->pieces = calloc(2 * shape->requests, sizeof *peer->pieces);
+	peer->pieces = calloc(count + shape->requests, sizeof *peer->pieces);
 	if (!peer->memory || !peer->pieces)
 		return false;
 	peer->mr = ibv_reg_mr_iova(peer->pd, peer->memory, len, shape->iova, IBV_ACCESS_LOCAL_WRITE);
 	if (!peer->mr)
 		return false;
-	peer->inline_pieces = peer->pieces + shape->requests;
-	for (size_t id = 0; id < shape->requests; id++) {
-		size_t offset = id * shape->message;
-
-		peer->pieces[id] = (struct ibv_sge){ shape->iova + offset, shape->message, peer->mr->lkey };
-		peer->inline_pieces[id] = (struct ibv_sge){ (uintptr_t)inline_data + offset, shape->message, 0 };
-	}
+	for (size_t at = 0; at < count; at++)
+		peer->pieces[at] = (struct ibv_sge){ shape->iova + at * shape->message, shape->message, peer->mr->lkey };
+	peer->inline_pieces = peer->pieces + count;
+	for (size_t id = 0; id < shape->requests; id++)
+		peer->inline_pieces[id] = (struct ibv_sge){ (uintptr_t)inline_data + id, shape->inline_limit, 0 };
 	return true;
 }
 
-/* Returns NULL with errno set, and then leaks: the benchmark ends there. */
-struct peer *peer_open(const struct tap *tap, const struct shape *shape, const uint8_t *inline_data,
-		       bool extended)
+/* Opens the first device, through `tap` unless that is NULL. */
+static struct ibv_context *open_context(const struct tap *tap)
 {
-	struct ibv_device **devices = ibv_get_device_list(NULL);
+	struct ibv_device **devices;
+	struct ibv_context *context;
+
+	interpose_next_open(tap);
+	devices = ibv_get_device_list(NULL);
+	if (!devices)
+		return NULL;
+	context = devices[0] ? ibv_open_device(devices[0]) : NULL;
+	ibv_free_device_list(devices);
+	return context;
+}
+
+/*
+ * Sets up queues in a new context, or in that of `sibling`. Returns NULL with errno set, and then
+ * leaks: the benchmark ends there.
+ */
+struct peer *peer_open(const struct tap *tap, const struct peer *sibling, const struct shape *shape,
+		       const uint8_t *inline_data, uint32_t rkey, bool extended)
+{
 	struct peer *peer = calloc(1, sizeof *peer);
 
-	if (!devices || !devices[0] || !peer)
+	if (!peer)
 		return NULL;
 	peer->shape = *shape;
-	interpose_next_open(tap);
-	peer->context = ibv_open_device(devices[0]);
-	ibv_free_device_list(devices);
+	peer->rkey = rkey;
+	peer->owns_context = !sibling;
+	peer->context = sibling ? sibling->context : open_context(tap);
 	if (!peer->context || !(peer->pd = ibv_alloc_pd(peer->context)))
 		return NULL;
-	return create_pieces(peer, inline_data) && create_cq(peer, extended) && create_qp(peer) ? peer : NULL;
+	if (!create_pieces(peer, inline_data) || !create_cq(peer, extended))
+		return NULL;
+	return create_qps(peer) && create_destinations(peer) ? peer : NULL;
 }
 
 void peer_close(struct peer *peer)
 {
-	ibv_destroy_qp(peer->qp);
+	for (size_t at = 0; at < peer->shape.qps; at++)
+		ibv_destroy_qp(peer->qps[at]);
+	for (size_t at = 0; at < peer->shape.destinations; at++)
+		ibv_destroy_ah(peer->destinations[at].handle);
+	if (peer->srq)
+		ibv_destroy_srq(peer->srq);
 	ibv_destroy_cq(peer->cq);
 	ibv_dereg_mr(peer->mr);
 	ibv_dealloc_pd(peer->pd);
-	interpose_forget(peer->context->cmd_fd);
-	ibv_close_device(peer->context);
+	if (peer->owns_context) {
+		interpose_forget(peer->context->cmd_fd);
+		ibv_close_device(peer->context);
+	}
+	free(peer->destinations);
+	free(peer->qps);
 	free(peer->pieces);
 	free(peer->memory);
 	free(peer);
 }
 
-uint32_t peer_qp_number(const struct peer *peer)
+uint32_t peer_qp_number(const struct peer *peer, uint32_t index)
 {
-	return peer->qp->qp_num;
+	return peer->qps[index]->qp_num;
 }
 
 /* Builds the lists that the timed calls post. */
-void peer_prepare(struct peer *peer, enum request request, uint32_t batch, uint32_t rkey)
+void peer_prepare(struct peer *peer, enum request request, uint32_t batch)
 {
 	for (uint32_t at = 0; at < batch; at++) {
 		bool last = at + 1 == batch;
 
 		peer->sends[at] = (struct ibv_send_wr){
 			.next = last ? NULL : &peer->sends[at + 1],
-			.num_sge = 1,
+			.num_sge = peer->shape.pieces,
 			.opcode = request == WRITE ? IBV_WR_RDMA_WRITE : IBV_WR_SEND,
 			.send_flags = IBV_SEND_SIGNALED | (request == INLINE ? IBV_SEND_INLINE : 0),
-			.wr.rdma.rkey = rkey,
+			.wr.rdma.rkey = peer->rkey,
 		};
+		if (request == DATAGRAM)
+			peer->sends[at].wr.ud.remote_qkey = QKEY;
 		peer->receives[at] = (struct ibv_recv_wr){
 			.next = last ? NULL : &peer->receives[at + 1],
 			.num_sge = 1,
@@ -167,7 +246,7 @@ static inline bool post_batch(struct peer *peer, enum request request, uint32_t 
 	struct ibv_recv_wr *bad_receive;
 
 	for (uint32_t at = 0, id = first; at < batch; at++, id++) {
-		if (request == RECEIVE) {
+		if (request == RECEIVE || request == SHARED) {
 			peer->receives[at].wr_id = id;
 			peer->receives[at].sg_list = &peer->pieces[id];
 			continue;
@@ -175,8 +254,14 @@ static inline bool post_batch(struct peer *peer, enum request request, uint32_t 
 		peer->sends[at].wr_id = id;
 		peer->sends[at].sg_list = request == INLINE ? &peer->inline_pieces[id] : &peer->pieces[id];
 		if (request == WRITE)
-			peer->sends[at].wr.rdma.remote_addr = targets[id];
+			peer->sends[at].wr.rdma.remote_addr = targets[at];
+		if (request == DATAGRAM) {
+			peer->sends[at].wr.ud.ah = peer->destinations[targets[at]].handle;
+			peer->sends[at].wr.ud.remote_qpn = peer->destinations[targets[at]].qp;
+		}
 	}
+	if (request == SHARED)
+		return !ibv_post_srq_recv(peer->srq, peer->receives, &bad_receive);
 	return !(request == RECEIVE ? ibv_post_recv(peer->qp, peer->receives, &bad_receive) :
 				      ibv_post_send(peer->qp, peer->sends, &bad_send));
 }
@@ -184,7 +269,7 @@ static inline bool post_batch(struct peer *peer, enum request request, uint32_t 
 static inline bool post_all(struct peer *peer, enum request request, uint32_t batch, const uint64_t *targets)
 {
 	for (uint32_t first = 0; first < peer->shape.requests; first += batch)
-		if (!post_batch(peer, request, first, batch, targets))
+		if (!post_batch(peer, request, first, batch, targets + first))
 			return false;
 	return true;
 }
@@ -203,14 +288,17 @@ __attribute__((flatten)) bool peer_post(struct peer *peer, enum request request,
 		return SPECIALISED(INLINE);
 	case RECEIVE:
 		return SPECIALISED(RECEIVE);
+	case DATAGRAM:
+		return SPECIALISED(DATAGRAM);
+	default:
+		return false;
 	}
-	return false;
 }
 
 /* Takes up to `batch` completions, and adds one more than each id to `sum`. */
 static inline bool poll_batch(struct peer *peer, bool extended, uint32_t batch, uint64_t *sum)
 {
-	struct ibv_wc completions[MAX_BATCH];
+	struct ibv_wc completions[POLL_BATCH];
 	bool ok = true;
 
 	if (extended) {
@@ -242,7 +330,7 @@ static inline uint64_t poll_all(struct peer *peer, bool extended, uint32_t batch
 	uint64_t sum = 0;
 
 	for (uint32_t first = 0; first < peer->shape.requests; first += batch)
-		if ((targets && !post_batch(peer, WRITE, first, 1, targets)) ||
+		if ((targets && !post_batch(peer, WRITE, first, 1, targets + first)) ||
 		    !poll_batch(peer, extended, batch, &sum))
 			return FAILED;
 	return sum;
@@ -258,4 +346,55 @@ __attribute__((flatten)) uint64_t peer_poll(struct peer *peer, uint32_t batch)
 __attribute__((flatten, nonnull)) uint64_t peer_write_and_poll(struct peer *peer, const uint64_t *targets)
 {
 	return peer->extended ? poll_all(peer, true, 1, targets) : poll_all(peer, false, 1, targets);
+}
+
+/* Posts a round of a script, `batch` requests to a call. Receives and datagrams go one by one. */
+__attribute__((flatten)) bool peer_follow(struct peer *peer, const struct step *steps, uint32_t batch)
+{
+	static const enum ibv_wr_opcode opcodes[] = {
+		[WRITE] = IBV_WR_RDMA_WRITE, [INLINE] = IBV_WR_SEND, [SEND] = IBV_WR_SEND, [READ] = IBV_WR_RDMA_READ,
+	};
+	struct ibv_send_wr *bad;
+
+	if (peer->srq || peer->shape.destinations) {
+		for (uint32_t id = 0; id < peer->shape.requests; id++)
+			if (!(peer->srq ? post_batch(peer, SHARED, id, 1, NULL) :
+					  post_batch(peer, DATAGRAM, id, 1, &steps[id].target)))
+				return false;
+		return true;
+	}
+	for (uint32_t first = 0; first < peer->shape.requests; first += batch) {
+		if (steps[first].request == RECEIVE) {
+			if (!post_batch(peer, RECEIVE, first, 1, NULL))
+				return false;
+			continue;
+		}
+		for (uint32_t at = 0, id = first; at < batch; at++, id++) {
+			struct ibv_send_wr *send = &peer->sends[at];
+			bool is_inline = steps[id].request == INLINE;
+
+			send->wr_id = id;
+			send->sg_list = is_inline ? &peer->inline_pieces[id] : &peer->pieces[id * peer->shape.pieces];
+			send->opcode = opcodes[steps[id].request];
+			send->send_flags = steps[id].signalled * IBV_SEND_SIGNALED | is_inline * IBV_SEND_INLINE;
+			send->wr.rdma.remote_addr = steps[id].target;
+		}
+		if (ibv_post_send(peer->qps[steps[first].qp], peer->sends, &bad))
+			return false;
+	}
+	return true;
+}
+
+/* Polls until the queue is empty. Returns 0 if it was, else something else, or FAILED. */
+__attribute__((flatten)) uint64_t peer_drain(struct peer *peer)
+{
+	uint64_t sum = 0, before;
+
+	do {
+		before = sum;
+		if (!(peer->extended ? poll_batch(peer, true, UINT32_MAX, &sum) :
+				       poll_batch(peer, false, POLL_BATCH, &sum)))
+			return FAILED;
+	} while (sum != before && !peer->extended);
+	return sum;
 }

@@ -186,6 +186,14 @@ impl crate::Case for Case {
             ucs_rcache_destroy(ucx);
             CStr::from_ptr(ucx_name()).to_str()?
         };
-        Ok(Row { case: self.name, ours, raw: raw_cost, peer, peer_name, target: self.target })
+        Ok(Row {
+            case: self.name,
+            ours,
+            raw: Some(raw_cost),
+            peer,
+            peer_name,
+            target: self.target,
+            note: None,
+        })
     }
 }

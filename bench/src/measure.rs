@@ -21,6 +21,14 @@ pub(crate) struct Cost {
     pub(crate) spread: f64,
 }
 
+impl Cost {
+    pub(crate) fn of(mut samples: Vec<f64>) -> Self {
+        samples.sort_by(f64::total_cmp);
+        let [low, median, high] = [1, 2, 3].map(|quarter| samples[samples.len() * quarter / 4]);
+        Self { median, spread: (high - low) / 2.0 }
+    }
+}
+
 pub(crate) fn time<T>(work: impl FnOnce() -> T) -> (Duration, T) {
     let start = Instant::now();
     let result = work();
@@ -42,12 +50,14 @@ pub(crate) fn compare<const N: usize>(
             times.push(sample(round)?);
         }
     }
-    let [_, overhead, _] = quartiles(clock);
-    Ok(times.map(|times| {
-        let [low, median, high] =
-            quartiles(times).map(|time| (time - overhead) / operations as f64);
-        Cost { median, spread: (high - low) / 2.0 }
-    }))
+    let overhead = Cost::of(clock).median;
+    let each = |time: f64| (time - overhead) / operations as f64;
+    Ok(times.map(|times| Cost::of(times.into_iter().map(each).collect())))
+}
+
+/// One sample in `factor`, for a case whose rounds are that much longer.
+pub(crate) fn fewer(samples: NonZeroUsize, factor: usize) -> NonZeroUsize {
+    NonZeroUsize::new(samples.get() / factor).unwrap_or(NonZeroUsize::MIN)
 }
 
 /// The mean nanoseconds of some rounds.
@@ -55,9 +65,4 @@ fn sample(round: Round<'_>) -> Result<f64> {
     (0..WARM_UP_ROUNDS).try_for_each(|_| round().map(drop))?;
     let total: Duration = (0..ROUNDS_PER_SAMPLE).map(|_| round()).sum::<Result<_>>()?;
     Ok(total.as_nanos() as f64 / f64::from(ROUNDS_PER_SAMPLE))
-}
-
-fn quartiles(mut samples: Vec<f64>) -> [f64; 3] {
-    samples.sort_by(f64::total_cmp);
-    [1, 2, 3].map(|quarter| samples[samples.len() * quarter / 4])
 }

@@ -14,24 +14,32 @@ pub(crate) struct Row {
     pub(crate) case: &'static str,
     /// Our safe API.
     pub(crate) ours: Cost,
-    /// The `unsafe` layer beneath it.
-    pub(crate) raw: Cost,
+    /// The `unsafe` layer beneath it, where there is one.
+    pub(crate) raw: Option<Cost>,
     pub(crate) peer: Cost,
     pub(crate) peer_name: &'static str,
     /// How many times faster than the peer the safe API aims to be.
     pub(crate) target: f64,
+    /// What else was measured.
+    pub(crate) note: Option<String>,
 }
 
 impl Row {
-    fn ratio(&self) -> f64 {
+    pub(crate) fn ratio(&self) -> f64 {
         self.peer.median / self.ours.median
     }
 
     pub(crate) fn text(&self) -> String {
         let Self { case, peer_name, target, .. } = self;
-        let [ours, raw, peer] = [self.ours, self.raw, self.peer]
-            .map(|Cost { median, spread }| format!("{median:7.2} ±{spread:5.2}"));
-        format!("{case:<17}{ours}{raw}{peer}{:8.2}{target:8.1}  {peer_name}", self.ratio())
+        let [ours, raw, peer] = [Some(self.ours), self.raw, Some(self.peer)].map(|cost| {
+            cost.map_or(String::new(), |Cost { median, spread }| {
+                let decimals = if median < 1000.0 { 2 } else { 0 };
+                format!(" {median:.decimals$} ±{spread:5.decimals$}")
+            })
+        });
+        let (ratio, note) = (self.ratio(), self.note.as_ref().map(|note| format!(" ({note})")));
+        let note = note.unwrap_or_default();
+        format!("{case:<17}{ours:>14}{raw:>14}{peer:>14}{ratio:8.2}{target:8.2}  {peer_name}{note}")
     }
 
     pub(crate) fn json(&self) -> String {
@@ -40,13 +48,14 @@ impl Row {
             "case": self.case,
             "ours_ns": rounded(self.ours.median),
             "ours_spread_ns": rounded(self.ours.spread),
-            "raw_ns": rounded(self.raw.median),
-            "raw_spread_ns": rounded(self.raw.spread),
+            "raw_ns": self.raw.map(|raw| rounded(raw.median)),
+            "raw_spread_ns": self.raw.map(|raw| rounded(raw.spread)),
             "peer": self.peer_name,
             "peer_ns": rounded(self.peer.median),
             "peer_spread_ns": rounded(self.peer.spread),
             "ratio": rounded(self.ratio()),
-            "target": self.target,
+            "target": rounded(self.target),
+            "note": self.note,
         });
         row.to_string()
     }

@@ -19,9 +19,10 @@ use xshell::{Shell, TempDir};
 /// What a contender has told the backend, and been given by it.
 #[derive(Clone, Default)]
 pub(crate) struct Notes {
-    /// The last completion queue, and its number of entries.
-    pub(crate) cq: (abi::CreateCq, u32),
-    pub(crate) qp: abi::CreateQp,
+    /// Each completion queue, and its number of entries.
+    pub(crate) cqs: Vec<(abi::CreateCq, u32)>,
+    pub(crate) qps: Vec<abi::CreateQp>,
+    pub(crate) srq: Option<abi::CreateSrq>,
     /// The addresses of the doorbell and BlueFlame pages.
     pub(crate) pages: Vec<usize>,
 }
@@ -66,12 +67,15 @@ unsafe impl Syscalls for Tap<'_> {
         }
         match call.request {
             Request::CreateCq(request) => {
-                self.notes().cq = (call.private_request()?, request.cqe + 1);
+                self.notes().cqs.push((call.private_request()?, request.cqe + 1));
             }
             Request::CreateCqEx(request) => {
-                self.notes().cq = (call.private_request()?, request.cqe + 1);
+                self.notes().cqs.push((call.private_request()?, request.cqe + 1));
             }
-            Request::CreateQp(_) => self.notes().qp = call.private_request()?,
+            Request::CreateSrq(_) | Request::CreateXsrq(_) => {
+                self.notes().srq = Some(call.private_request()?)
+            }
+            Request::CreateQp(_) => self.notes().qps.push(call.private_request()?),
             _ => {}
         }
         Ok(())

@@ -55,7 +55,7 @@ impl Task {
     fn run(self) -> Result<u8> {
         match self {
             Self::Test(test) => Ok(test.run()),
-            Self::Bench(bench) => bench.run("release"),
+            Self::Bench(bench) => bench.run(),
             Self::Unikernel(unikernel) => unikernel.run(),
             Self::Conformance { kernel } => conformance::run(kernel).map(|()| 0),
             Self::Guest { guest, command } => {

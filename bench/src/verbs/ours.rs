@@ -1,4 +1,4 @@
-//! Our public API as a contender, once with [`Buffer`]s and once with raw [`Sge`]s.
+//! Our public API as a contender, on any [`Pool`].
 //!
 //! The queues pass through `black_box` before each call, as they would through the rest of a
 //! program, so the compiler cannot keep their state in registers from one call to the next.
@@ -6,112 +6,97 @@
 use std::hint::black_box;
 use std::ops::Range;
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result, anyhow, bail};
+use mlx4::sys::Syscalls;
 use mlx4::{
-    Access, Allocation, Buffer, Completion, Context, Cq, Inline, Pieces, PostError, Qp, QpConfig,
-    QpLimits, QueueSlot, Queues, Region, Rejected, Reliable, RemoteRegion, Sge,
+    Access, Allocation, ConnectOptions, Context, Cq, Datagram, Destination, Endpoint, Gid, Inline,
+    PostError, Qp, QpConfig, QpLimits, QueueSlot, Queues, Region, Rejected, RemoteRegion, Srq,
+    SrqConfig, Work,
 };
 
-use super::{Batch, Inputs, MESSAGE, REQUESTS, RKEY, Request, Side};
-use crate::tap::Tap;
+use super::plan::{Inputs, MESSAGE, RKEY, Request, Step};
+use super::pool::Pool;
+use super::tuned::{Batch, REQUESTS, Tuned};
+use super::{Scripted, Side};
 
-/// Where a program keeps the memory of its requests, by id.
-pub(super) trait Pool<'c>: Sized {
-    type Piece: Pieces<'c>;
-
-    fn new(buffers: Vec<Buffer<'c>>) -> Self;
-
-    fn take(&mut self, id: usize) -> Option<Self::Piece>;
-
-    fn put_back(&mut self, completion: Completion<'c>);
-}
-
-/// The safe API: a post takes a buffer away, and its completion hands it back.
-pub(super) struct Buffers<'c>([Option<Buffer<'c>>; REQUESTS]);
-
-impl<'c> Pool<'c> for Buffers<'c> {
-    type Piece = Buffer<'c>;
-
-    fn new(buffers: Vec<Buffer<'c>>) -> Self {
-        let mut buffers = buffers.into_iter();
-        Self(std::array::from_fn(|_| buffers.next()))
-    }
-
-    #[inline(always)]
-    fn take(&mut self, id: usize) -> Option<Buffer<'c>> {
-        self.0[id].take()
-    }
-
-    #[inline(always)]
-    fn put_back(&mut self, completion: Completion<'c>) {
-        self.0[completion.id as usize] = completion.buffer;
-    }
-}
-
-/// The raw layer, where ranges are plain values, as they are in C.
-pub(super) struct Sges([Sge; REQUESTS]);
-
-impl<'c> Pool<'c> for Sges {
-    type Piece = Sge;
-
-    fn new(buffers: Vec<Buffer<'c>>) -> Self {
-        // SAFETY: nothing touches the bytes, and the region outlives the queues.
-        let sge =
-            |piece: &Buffer| unsafe { Sge::new(piece.iova(), piece.len() as u32, piece.lkey()) };
-        Self(std::array::from_fn(|id| sge(&buffers[id])))
-    }
-
-    #[inline(always)]
-    fn take(&mut self, id: usize) -> Option<Sge> {
-        Some(self.0[id])
-    }
-
-    #[inline(always)]
-    fn put_back(&mut self, _: Completion<'c>) {}
-}
-
-pub(super) struct Ours<'c, 't, P> {
-    queues: Queues<'c, Tap<'t>>,
+pub(crate) struct Ours<'c, S: Syscalls, P> {
+    queues: Queues<'c, S>,
     cq: Cq,
-    qp: Qp<Reliable>,
-    qp_number: u32,
+    qps: Vec<Qp>,
+    datagram_qp: Option<Qp<Datagram>>,
+    destinations: Vec<Destination>,
+    srq: Option<Srq>,
+    qp_numbers: Vec<u32>,
     pool: P,
     inputs: &'c Inputs,
     rkey: u32,
-    _region: Region<'c, Tap<'t>>,
+    _region: Region<'c, S>,
 }
 
-impl<'c, 't, P: Pool<'c>> Ours<'c, 't, P> {
-    pub(super) fn new(
-        context: &'c Context<'c, Tap<'t>>,
+impl<'c, S: Syscalls, P: Pool<'c>> Ours<'c, S, P> {
+    /// Takes a slot for each queue pair, and two more.
+    pub(crate) fn new(
+        context: &'c Context<'c, S>,
         slots: &'c mut [QueueSlot],
         inputs: &'c Inputs,
     ) -> Result<Self> {
         let shape = inputs.shape;
         let pd = context.create_pd()?;
-        let allocation = Allocation::new(REQUESTS * MESSAGE).iova(shape.iova);
+        let pieces = (shape.requests * shape.pieces) as usize;
+        let allocation = Allocation::new(pieces * MESSAGE).iova(shape.iova);
         let mut region = pd.allocate(allocation, Access::LOCAL_WRITE)?;
-        let buffers = (0..REQUESTS).map(|id| region.buffer(id * MESSAGE..(id + 1) * MESSAGE));
-        let pool = P::new(buffers.collect::<Result<_, _>>()?);
+        let buffers = (0..pieces).map(|at| region.buffer(at * MESSAGE..(at + 1) * MESSAGE));
+        let pool = P::new(buffers.collect::<Result<_, _>>()?, shape.pieces as usize);
 
         let mut queues = Queues::new(context, slots)?;
-        let cq = queues.create_cq(2 * shape.depth)?;
+        let cq = queues.create_cq(2 * shape.depth * shape.qps)?;
         let limits = QpLimits {
             send_depth: shape.depth,
             receive_depth: shape.depth,
+            send_pieces: shape.pieces,
             inline: shape.inline_limit,
             ..QpLimits::default()
         };
-        let qp = queues.create_qp(&pd, cq, &QpConfig { limits, ..QpConfig::default() })?;
-        let endpoint = queues.endpoint(qp)?;
-        queues.connect(qp, &endpoint)?;
-        let (qp_number, rkey) = (endpoint.qpn.get(), black_box(RKEY));
-        Ok(Self { queues, cq, qp, qp_number, pool, inputs, rkey, _region: region })
+        let shared = SrqConfig { depth: shape.depth, ..SrqConfig::default() };
+        let srq = shape.shared.then(|| queues.create_srq(&pd, cq, &shared)).transpose()?;
+        let config = QpConfig { limits, shared_receives: srq, ..QpConfig::default() };
+
+        let (mut qps, mut qp_numbers, mut destinations) = (Vec::new(), Vec::new(), Vec::new());
+        let datagram_qp = (shape.destinations > 0).then(|| queues.create_qp_of(&pd, cq, &config));
+        let datagram_qp = datagram_qp.transpose()?;
+        if let Some(qp) = datagram_qp {
+            qp_numbers.push(queues.endpoint(qp)?.qpn.get());
+            for nth in 0..shape.destinations {
+                let peer = Endpoint::at(Gid::default(), nth as u16 + 1, nth + 2);
+                destinations.push(queues.destination(qp, &peer, &ConnectOptions::default())?);
+            }
+        }
+        while qp_numbers.len() < shape.qps as usize {
+            let qp = queues.create_qp(&pd, cq, &config)?;
+            let endpoint = queues.endpoint(qp)?;
+            queues.connect(qp, &endpoint)?;
+            qps.push(qp);
+            qp_numbers.push(endpoint.qpn.get());
+        }
+        let (rkey, _region) = (black_box(RKEY), region);
+        Ok(Self {
+            queues,
+            cq,
+            qps,
+            datagram_qp,
+            destinations,
+            srq,
+            qp_numbers,
+            pool,
+            inputs,
+            rkey,
+            _region,
+        })
     }
 
     #[inline(always)]
-    fn write(&mut self, ids: Range<usize>) -> Result<()> {
-        let mut sender = black_box(&mut self.queues).sender(self.qp)?;
+    fn write(&mut self, qp: Qp, ids: Range<usize>) -> Result<()> {
+        let mut sender = black_box(&mut self.queues).sender(qp)?;
         for id in ids {
             let remote = RemoteRegion::new(self.inputs.targets[id], MESSAGE as u64, self.rkey);
             let piece = self.pool.take(id).context(LOST)?;
@@ -121,20 +106,36 @@ impl<'c, 't, P: Pool<'c>> Ours<'c, 't, P> {
     }
 
     #[inline(always)]
-    fn send_inline(&mut self, ids: Range<usize>) -> Result<()> {
-        let mut sender = black_box(&mut self.queues).sender(self.qp)?;
+    fn send_inline(&mut self, qp: Qp, ids: Range<usize>) -> Result<()> {
+        let mut sender = black_box(&mut self.queues).sender(qp)?;
         for id in ids {
-            let data = &self.inputs.inline_data[id][..self.inputs.shape.message as usize];
-            sender.send(Inline(data), id as u64).map_err(refused)?;
+            sender.send(Inline(self.inputs.inline(id)), id as u64).map_err(refused)?;
         }
         Ok(())
     }
 
     #[inline(always)]
-    fn receive(&mut self, ids: Range<usize>) -> Result<()> {
-        let mut receiver = black_box(&mut self.queues).receiver(self.qp)?;
+    fn receive(&mut self, qp: Qp, ids: Range<usize>) -> Result<()> {
+        let mut receiver = black_box(&mut self.queues).receiver(qp)?;
         for id in ids {
             receiver.receive(self.pool.take(id).context(LOST)?, id as u64).map_err(refused)?;
+        }
+        Ok(())
+    }
+
+    /// Sends request `id` to destination `targets(id)`.
+    #[inline(always)]
+    fn send_to(
+        &mut self,
+        qp: Qp<Datagram>,
+        ids: Range<usize>,
+        targets: impl Fn(usize) -> u64,
+    ) -> Result<()> {
+        let mut sender = black_box(&mut self.queues).sender(qp)?;
+        for id in ids {
+            let destination = &self.destinations[targets(id) as usize];
+            let piece = self.pool.take(id).context(LOST)?;
+            sender.send_to(piece, destination, id as u64).map_err(refused)?;
         }
         Ok(())
     }
@@ -146,11 +147,14 @@ impl<'c, 't, P: Pool<'c>> Ours<'c, 't, P> {
         for completion in black_box(&mut self.queues).completions(self.cq)?.take(batch) {
             completion.status()?;
             sum += completion.id + 1;
-            self.pool.put_back(completion);
+            self.pool.put_back(completion.id as usize, completion.buffer);
         }
         Ok(sum)
     }
 }
+
+/// Room for the longest list of pieces.
+const REMOTE_LEN: u64 = 4096;
 
 const LOST: &str = "a buffer did not come back";
 
@@ -175,16 +179,67 @@ macro_rules! each_batch {
     };
 }
 
-impl<'c, P: Pool<'c>> Side for Ours<'c, '_, P> {
-    fn qp_number(&self) -> u32 {
-        self.qp_number
+impl<S: Syscalls, P> Side for Ours<'_, S, P> {
+    fn qp_numbers(&self) -> Vec<u32> {
+        self.qp_numbers.clone()
+    }
+}
+
+impl<'c, S: Syscalls, P: Pool<'c> + Send> Scripted for Ours<'c, S, P> {
+    fn follow(&mut self, steps: &[Step], batch: usize) -> Result<()> {
+        if let Some(qp) = self.datagram_qp {
+            return (0..steps.len())
+                .try_for_each(|id| self.send_to(qp, id..id + 1, |id| steps[id].target));
+        }
+        if let Some(srq) = self.srq {
+            return (0..steps.len()).try_for_each(|id| {
+                let mut receiver = black_box(&mut self.queues).shared_receiver(srq)?;
+                receiver.receive(self.pool.take(id).context(LOST)?, id as u64).map_err(refused)
+            });
+        }
+        for (nth, steps) in steps.chunks_exact(batch).enumerate() {
+            let qp = self.qps[usize::from(steps[0].qp)];
+            if steps[0].request == Request::Receive {
+                self.receive(qp, nth..nth + 1)?;
+                continue;
+            }
+            let mut sender = black_box(&mut self.queues).sender(qp)?;
+            for (id, step) in (nth * batch..).zip(steps) {
+                let work = Work { signalled: step.signalled, ..Work::signalled(id as u64) };
+                let remote = RemoteRegion::new(step.target, REMOTE_LEN, self.rkey);
+                if step.request == Request::Inline {
+                    sender.send(Inline(self.inputs.inline(id)), work).map_err(refused)?;
+                    continue;
+                }
+                let data = self.pool.take(id).context(LOST)?;
+                match step.request {
+                    Request::Write => sender.write(data, &remote, work).map_err(refused)?,
+                    Request::Read => sender.read(data, &remote, work).map_err(refused)?,
+                    _ => sender.send(data, work).map_err(refused)?,
+                }
+            }
+        }
+        Ok(())
     }
 
+    fn drain(&mut self) -> Result<bool> {
+        Ok(black_box(self.reap(usize::MAX)?) != 0)
+    }
+}
+
+impl<'c, S: Syscalls, P: Pool<'c>> Tuned for Ours<'c, S, P> {
     fn post(&mut self, request: Request, batch: Batch) -> Result<()> {
+        if let Some(qp) = self.datagram_qp {
+            let targets = &self.inputs.targets;
+            each_batch!(batch, |ids| self.send_to(qp, ids, |id| targets[id])?);
+            return Ok(());
+        }
+        let qp = self.qps[0];
         match request {
-            Request::Write => each_batch!(batch, |ids| self.write(ids)?),
-            Request::Inline => each_batch!(batch, |ids| self.send_inline(ids)?),
-            Request::Receive => each_batch!(batch, |ids| self.receive(ids)?),
+            Request::Write => each_batch!(batch, |ids| self.write(qp, ids)?),
+            Request::Inline => each_batch!(batch, |ids| self.send_inline(qp, ids)?),
+            Request::Receive => each_batch!(batch, |ids| self.receive(qp, ids)?),
+            _ => bail!("only scripts post that"),
         }
         Ok(())
     }
@@ -196,9 +251,9 @@ impl<'c, P: Pool<'c>> Side for Ours<'c, '_, P> {
     }
 
     fn write_and_poll(&mut self) -> Result<u64> {
-        let mut sum = 0;
+        let (qp, mut sum) = (self.qps[0], 0);
         for id in 0..REQUESTS {
-            self.write(id..id + 1)?;
+            self.write(qp, id..id + 1)?;
             sum += self.reap(1)?;
         }
         Ok(sum)

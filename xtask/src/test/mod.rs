@@ -52,13 +52,13 @@ impl Tier {
     fn guest(self) -> Option<Guest> {
         let guest = Guest::default();
         match self {
-            Self::Host | Self::Unikernel | Self::Bench => None,
+            Self::Host | Self::Unikernel => None,
             Self::Linux6_12 => Some(Guest { rxe: true, ..guest }),
             Self::Linux6_1 => Some(Guest { kernel: Kernel::V6_1, rxe: true, cqe32: true, ..guest }),
             Self::Vfio => Some(Guest { vfio: true, cards: 2, ..guest }),
             // Two CPUs, so that the driver spreads frames over two rings.
             Self::Ethernet => Some(Guest { ethernet: true, cards: 2, cpus: 2, ..guest }),
-            Self::Conformance | Self::Differential | Self::Harness => Some(guest),
+            Self::Conformance | Self::Differential | Self::Bench | Self::Harness => Some(guest),
         }
     }
 
@@ -92,11 +92,7 @@ impl Tier {
             }
             Self::Conformance => conformance::run(Kernel::V6_12),
             Self::Ethernet => self.in_guest(include_str!("mlx4_en.sh"), &[]),
-            Self::Bench => {
-                let bench = Bench { arguments: vec!["--samples=1".into(), "--json".into()] };
-                ensure!(bench.run("dev")? == 0, "a benchmark failed");
-                Ok(())
-            }
+            Self::Bench => Bench::check(),
             Self::Harness => {
                 cargo::run(&["test", "--workspace", "--test=guest", "--", "--ignored"])
             }

@@ -1,0 +1,137 @@
+//! Where a program keeps the memory of its requests, by id.
+//!
+//! In the safe API a post takes a [`Buffer`] away and its completion hands it back. In the raw layer
+//! an [`Sge`] is a plain value, as it is in C.
+
+use std::array;
+
+use mlx4::{Buffer, Pieces, Sge, heapless};
+
+use super::plan::{MAX_PIECES, MAX_REQUESTS};
+
+pub(crate) trait Pool<'c>: Send {
+    type Data<'p>: Pieces<'c>
+    where
+        Self: 'p;
+
+    /// Each request gets the next `pieces` of `buffers`.
+    fn new(buffers: Vec<Buffer<'c>>, pieces: usize) -> Self;
+
+    fn take(&mut self, id: usize) -> Option<Self::Data<'_>>;
+
+    #[inline(always)]
+    fn put_back(&mut self, _id: usize, _buffer: Option<Buffer<'c>>) {}
+}
+
+/// Names a kind of pool, whatever context its buffers are of.
+pub(super) trait Family {
+    type Pool<'c>: Pool<'c>;
+}
+
+/// One buffer for each request.
+pub(crate) struct Buffers<'c>([Option<Buffer<'c>>; MAX_REQUESTS]);
+
+impl Family for Buffers<'_> {
+    type Pool<'c> = Buffers<'c>;
+}
+
+impl<'c> Pool<'c> for Buffers<'c> {
+    type Data<'p>
+        = Buffer<'c>
+    where
+        'c: 'p;
+
+    fn new(buffers: Vec<Buffer<'c>>, _: usize) -> Self {
+        let mut buffers = buffers.into_iter();
+        Self(array::from_fn(|_| buffers.next()))
+    }
+
+    #[inline(always)]
+    fn take(&mut self, id: usize) -> Option<Buffer<'c>> {
+        self.0[id].take()
+    }
+
+    #[inline(always)]
+    fn put_back(&mut self, id: usize, buffer: Option<Buffer<'c>>) {
+        if let Some(buffer) = buffer {
+            self.0[id] = Some(buffer);
+        }
+    }
+}
+
+/// A list of buffers for each request.
+pub(super) struct BufferLists<'c>(Vec<heapless::Vec<Buffer<'c>, MAX_PIECES>>);
+
+impl Family for BufferLists<'_> {
+    type Pool<'c> = BufferLists<'c>;
+}
+
+impl<'c> Pool<'c> for BufferLists<'c> {
+    type Data<'p>
+        = &'p mut heapless::Vec<Buffer<'c>, MAX_PIECES>
+    where
+        'c: 'p;
+
+    fn new(buffers: Vec<Buffer<'c>>, pieces: usize) -> Self {
+        let (lists, mut buffers) = (buffers.len() / pieces, buffers.into_iter());
+        Self((0..lists).map(|_| buffers.by_ref().take(pieces).collect()).collect())
+    }
+
+    #[inline(always)]
+    fn take(&mut self, id: usize) -> Option<Self::Data<'_>> {
+        self.0.get_mut(id)
+    }
+
+    #[inline(always)]
+    fn put_back(&mut self, id: usize, buffer: Option<Buffer<'c>>) {
+        self.0[id].extend(buffer);
+    }
+}
+
+fn sge(buffer: &Buffer<'_>) -> Sge {
+    // SAFETY: nothing touches the bytes, and the region outlives the queues.
+    unsafe { Sge::new(buffer.iova(), buffer.len() as u32, buffer.lkey()) }
+}
+
+/// One range for each request.
+pub(super) struct Sges([Sge; MAX_REQUESTS]);
+
+impl Family for Sges {
+    type Pool<'c> = Self;
+}
+
+impl<'c> Pool<'c> for Sges {
+    type Data<'p> = Sge;
+
+    fn new(buffers: Vec<Buffer<'c>>, _: usize) -> Self {
+        Self(array::from_fn(|id| sge(&buffers[id % buffers.len()])))
+    }
+
+    #[inline(always)]
+    fn take(&mut self, id: usize) -> Option<Sge> {
+        Some(self.0[id])
+    }
+}
+
+/// A list of ranges for each request.
+pub(super) struct SgeLists {
+    all: Vec<Sge>,
+    pieces: usize,
+}
+
+impl Family for SgeLists {
+    type Pool<'c> = Self;
+}
+
+impl<'c> Pool<'c> for SgeLists {
+    type Data<'p> = &'p [Sge];
+
+    fn new(buffers: Vec<Buffer<'c>>, pieces: usize) -> Self {
+        Self { all: buffers.iter().map(sge).collect(), pieces }
+    }
+
+    #[inline(always)]
+    fn take(&mut self, id: usize) -> Option<&[Sge]> {
+        self.all.get(id * self.pieces..(id + 1) * self.pieces)
+    }
+}
