@@ -19,6 +19,7 @@ pub struct Completion<'c> {
     pub buffer: Option<Buffer<'c>>,
     pub(super) qp: QpId,
     pub(super) part: Part,
+    pub(super) failure: Option<WorkError>,
     /// Decoded only on demand, so that a caller pays for the fields it reads.
     pub(super) cqe: Cqe,
     pub(super) has_timestamp: bool,
@@ -88,14 +89,7 @@ impl Completion<'_> {
     /// Why it did not.
     #[inline(always)]
     pub fn status(&self) -> Result<(), WorkError> {
-        match self.part {
-            Part::Earlier => Ok(()),
-            Part::Last | Part::Leading if self.cqe.opcode() != Cqe::OPCODE_ERROR => Ok(()),
-            Part::Last | Part::Leading => {
-                Err(decode_error(self.cqe.syndrome(), self.cqe.vendor_syndrome()))
-            }
-            Part::Spurious => Err(SPURIOUS),
-        }
+        self.failure.map_or(Ok(()), Err)
     }
 
     /// What the request did.
@@ -173,6 +167,18 @@ impl fmt::Debug for Completion<'_> {
 }
 
 const SPURIOUS: WorkError = WorkError { status: WorkStatus::Spurious, vendor_code: 0 };
+
+/// Why this part of what `cqe` releases has failed, if it has.
+#[inline]
+pub(super) fn failure(part: Part, cqe: &Cqe) -> Option<WorkError> {
+    match part {
+        Part::Spurious => Some(SPURIOUS),
+        Part::Last | Part::Leading if cqe.opcode() == Cqe::OPCODE_ERROR => {
+            Some(decode_error(cqe.syndrome(), cqe.vendor_syndrome()))
+        }
+        Part::Last | Part::Leading | Part::Earlier => None,
+    }
+}
 
 #[cold]
 fn decode_error(syndrome: u8, vendor_code: u8) -> WorkError {

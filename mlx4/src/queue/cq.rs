@@ -4,8 +4,9 @@ use uverbs::Error;
 use uverbs::abi::{self as verbs, CreateCqEx, DestroyCq, ResizeCq};
 use uverbs::sys::{PageRequest, Pages, Syscalls};
 
-use super::cqe_ring::CqeRing;
+use super::cqe_ring::{CqeRing, Place};
 use super::ring::Shape;
+use super::table::Hint;
 use super::{Cq, Queues, address};
 use crate::abi;
 
@@ -27,6 +28,9 @@ pub struct CqConfig {
 
 pub(super) struct CompletionQueue {
     pub(super) ring: CqeRing,
+    /// The ring's [`front`](CqeRing::front), so that an empty poll need not work it out.
+    pub(super) front: Place,
+    pub(super) recent: Hint,
     pub(super) has_timestamps: bool,
     /// If it has notifications: one more than those that were taken.
     pub(super) sequence: Option<u32>,
@@ -72,9 +76,12 @@ impl<S: Syscalls> Queues<'_, S> {
         // SAFETY: the ring and the record are freed only once the queue is destroyed.
         let ((reply, response), pages) =
             unsafe { self.create_on(pages, shape.bytes(), &request, &private) }?;
+        // SAFETY: as above.
+        let ring = unsafe { CqeRing::new(start, shape, record) };
         let queue = CompletionQueue {
-            // SAFETY: as above.
-            ring: unsafe { CqeRing::new(start, shape, record) },
+            ring,
+            front: ring.front(),
+            recent: Hint::NONE,
             has_timestamps: config.timestamps,
             sequence: config.notifications.then_some(1),
             pages,
@@ -109,6 +116,7 @@ impl<S: Syscalls> Queues<'_, S> {
             let (_, pages) = self.create_on(pages, shape.bytes(), &request, &private)?;
             let queue = self.table.find_mut(cq)?;
             queue.ring = queue.ring.move_to(start, shape);
+            queue.front = queue.ring.front();
             self.context.backend().free(core::mem::replace(&mut queue.pages, pages));
         }
         Ok(())

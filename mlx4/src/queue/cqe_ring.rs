@@ -20,6 +20,42 @@ pub(super) struct CqeRing {
     record: NonNull<CqRecord>,
 }
 
+/// Where an entry will appear, and the owner bit that it will have.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    cqe: NonNull<Cqe>,
+    index: u32,
+    owner: u8,
+}
+
+impl Place {
+    /// The entry, if the card has written it.
+    #[inline(always)]
+    pub(super) fn peek(&self) -> Option<Cqe> {
+        let cqe = self.cqe;
+        // SAFETY: the slot holds a CQE, whose last byte the card writes last.
+        let last = unsafe {
+            VolatilePtr::new(NonNull::new_unchecked(&raw mut (*cqe.as_ptr()).owner_opcode))
+        };
+        let owner_opcode = last.read();
+        if (owner_opcode ^ self.owner) & Cqe::OWNER != 0 {
+            return None;
+        }
+        barrier::from_device();
+        // SAFETY: its owner bit says that it is written.
+        Some(Cqe { owner_opcode, ..unsafe { self.read() } })
+    }
+
+    /// # Safety
+    ///
+    /// [`peek`](Self::peek) has found the entry.
+    #[inline(always)]
+    pub(super) unsafe fn read(&self) -> Cqe {
+        // SAFETY: the card leaves the entry alone until the consumer index has passed it.
+        unsafe { self.cqe.read() }
+    }
+}
+
 impl CqeRing {
     /// # Safety
     ///
@@ -57,18 +93,32 @@ impl CqeRing {
     /// Entry number `index`, if the card has written it.
     #[inline(always)]
     pub(super) fn peek(self, index: u32) -> Option<Cqe> {
-        let cqe = self.ring.slot(index).cast::<Cqe>();
-        // SAFETY: the slot holds a CQE, whose last byte the card writes last.
-        let owner_opcode = unsafe {
-            VolatilePtr::new(NonNull::new_unchecked(&raw mut (*cqe.as_ptr()).owner_opcode))
+        self.place(index).peek()
+    }
+
+    #[inline(always)]
+    fn place(self, index: u32) -> Place {
+        let owner = Cqe::owner_at(index, self.ring.slots());
+        Place { cqe: self.ring.slot(index).cast(), index, owner }
+    }
+
+    /// The place of the consumer index.
+    pub(super) fn front(self) -> Place {
+        self.place(self.consumer_index())
+    }
+
+    /// Consumes the entry at `front`, and moves that on.
+    #[inline(always)]
+    pub(super) fn consume(&self, front: &mut Place) {
+        let index = front.index.wrapping_add(1);
+        if self.ring.position(index) == 0 {
+            core::hint::cold_path();
+            *front = self.place(index);
+        } else {
+            // SAFETY: the entry was not the ring's last.
+            (front.cqe, front.index) = (unsafe { front.cqe.byte_add(self.ring.stride()) }, index);
         }
-        .read();
-        if (owner_opcode & Cqe::OWNER == 0) != (Cqe::owner_at(index, self.ring.slots()) == 0) {
-            return None;
-        }
-        barrier::from_device();
-        // SAFETY: the card leaves the entry alone until the consumer index has passed it.
-        Some(Cqe { owner_opcode, ..unsafe { cqe.read() } })
+        self.consume_until(index);
     }
 
     pub(super) fn capacity(self) -> u32 {

@@ -1,9 +1,10 @@
 //! Telling the card about new send WQEs.
 
+use core::ptr::NonNull;
+
 use uverbs::sys::{Registers, Syscalls};
 use zerocopy::transmute;
 
-use super::qp::QueuePair;
 use crate::barrier;
 use crate::hw::uar::{self, CqDoorbell};
 use crate::hw::wqe::{CHUNK, ControlSegment};
@@ -13,11 +14,15 @@ use crate::provider::{BlueFlameLease, Mlx4};
 pub(super) struct Doorbell<R> {
     uar: R,
     blueflame: Option<BlueFlameLease<R>>,
+    /// The longest WQE that its register takes, or zero without one.
+    blueflame_size: usize,
 }
 
 impl<R: Registers> Doorbell<R> {
     pub(super) fn new<S: Syscalls<Registers = R>>(provider: &Mlx4<S>) -> Self {
-        Self { uar: provider.uar().clone(), blueflame: provider.lease_blueflame() }
+        let blueflame = provider.lease_blueflame();
+        let blueflame_size = blueflame.as_ref().map_or(0, |register| register.half);
+        Self { uar: provider.uar().clone(), blueflame, blueflame_size }
     }
 
     pub(super) fn has_blueflame(&self) -> bool {
@@ -25,6 +30,7 @@ impl<R: Registers> Doorbell<R> {
     }
 
     pub(super) fn give_up_blueflame<S: Syscalls<Registers = R>>(&mut self, provider: &Mlx4<S>) {
+        self.blueflame_size = 0;
         if let Some(lease) = self.blueflame.take() {
             provider.return_blueflame(&lease);
         }
@@ -54,35 +60,37 @@ impl<R: Registers> Doorbell<R> {
         unsafe { self.uar.write64(uar::CQ_DOORBELL, transmute!(doorbell)) };
     }
 
-    /// Whether there is a register that a WQE of `size` bytes fits.
+    /// Whether a WQE of `size` bytes has more than a control segment, and there is a register that it fits.
     #[inline(always)]
     pub(super) fn blueflame_takes(&self, size: usize) -> bool {
-        self.blueflame.as_ref().is_some_and(|register| size <= register.half)
-            && size > size_of::<ControlSegment>()
+        size <= self.blueflame_size && size > size_of::<ControlSegment>()
     }
 
-    /// Writes a queue pair's newest WQE into the card, in place of a doorbell.
+    /// Writes a WQE into the card, in place of a doorbell.
     ///
     /// # Safety
     ///
-    /// It is the only new one, and has a `size` that [`blueflame_takes`](Self::blueflame_takes).
-    #[inline(never)]
-    pub(super) unsafe fn blueflame(&mut self, pair: &QueuePair, size: usize) {
+    /// `wqe` has a `size` that [`blueflame_takes`](Self::blueflame_takes), and is number `index` and
+    /// the only new one of queue pair `qpn`.
+    #[inline(always)]
+    pub(super) unsafe fn blueflame(&mut self, wqe: NonNull<u8>, size: usize, qpn: u32, index: u32) {
         let Some(register) = &mut self.blueflame else { return };
-        let index = pair.send.head.wrapping_sub(1);
-        let wqe = pair.send.ring.slot(index);
         let words = wqe.cast::<u64>();
         // SAFETY: slots are whole chunks, so the copy stays in the WQE's, and in the half register.
         unsafe {
             let mut control: ControlSegment = transmute!([words.read(), 0]);
             control.set_blueflame_index(index as u16);
-            control.set_blueflame_qpn(pair.number);
+            control.set_blueflame_qpn(qpn);
             let [first, _]: [u64; 2] = transmute!(control);
             words.write_volatile(first);
             // The card falls back on the WQE in the ring if the copy arrives in pieces.
             barrier::flush_combined_writes();
-            for chunk in (0..size).step_by(CHUNK) {
-                register.page.write_block(register.offset + chunk, wqe.add(chunk).cast().as_ref());
+            let mut copied = 0;
+            while copied < size {
+                register
+                    .page
+                    .write_block(register.offset + copied, wqe.add(copied).cast().as_ref());
+                copied += CHUNK;
             }
         }
         barrier::flush_combined_writes();

@@ -46,30 +46,56 @@ impl<'c> Payload<'c> for Inline<'_> {
     }
 
     #[inline(always)]
-    unsafe fn place(&self, wqe: NonNull<u8>, mut offset: usize) -> usize {
-        let mut rest = self.0;
-        let mut room = PIECE - offset % CHUNK;
+    unsafe fn place(&self, wqe: NonNull<u8>, offset: usize) -> usize {
         // SAFETY: the data is no longer than the WQE's `capacity`, which counts these same pieces.
         unsafe {
-            while rest.len() > room {
-                let piece;
-                (piece, rest) = rest.split_at_unchecked(room);
-                place_piece(wqe.add(offset), piece);
-                (offset, room) = (offset + HEADER + room, PIECE);
-            }
-            if rest.is_empty() {
+            if self.0.len().wrapping_sub(1) < PIECE - offset % CHUNK {
+                place_last(wqe, offset, self.0)
+            } else {
                 core::hint::cold_path();
-                return offset;
+                place_many(wqe, offset, self.0)
             }
-            place_piece(wqe.add(offset), rest);
         }
-        (offset + HEADER + rest.len() + SIZE_UNIT - 1) & !(SIZE_UNIT - 1)
     }
 
     #[inline(always)]
     fn into_buffers(self) -> impl Iterator<Item = Buffer<'c>> {
         core::iter::empty()
     }
+}
+
+/// Places data of any length, and returns the WQE's size.
+///
+/// # Safety
+///
+/// As for [`Payload::place`].
+#[inline(never)]
+unsafe fn place_many(wqe: NonNull<u8>, offset: usize, data: &[u8]) -> usize {
+    let Some((first, mut rest)) = data.split_at_checked(PIECE - offset % CHUNK) else {
+        return offset;
+    };
+    // SAFETY: the caller's contract. Data that comes here is empty, or longer than its first piece.
+    unsafe {
+        place_piece(wqe.add(offset), first);
+        let mut offset = offset + HEADER + first.len();
+        while rest.len() > PIECE {
+            place_piece(wqe.add(offset), rest.get_unchecked(..PIECE));
+            (offset, rest) = (offset + CHUNK, rest.get_unchecked(PIECE..));
+        }
+        place_last(wqe, offset, rest)
+    }
+}
+
+/// Places the last piece, and returns the WQE's size.
+///
+/// # Safety
+///
+/// As for [`place_piece`], at `offset` in `wqe`.
+#[inline(always)]
+unsafe fn place_last(wqe: NonNull<u8>, offset: usize, piece: &[u8]) -> usize {
+    // SAFETY: the caller's contract.
+    unsafe { place_piece(wqe.add(offset), piece) };
+    (offset + HEADER + piece.len() + SIZE_UNIT - 1) & !(SIZE_UNIT - 1)
 }
 
 /// # Safety

@@ -1,14 +1,15 @@
 //! What each posted request holds, kept where the card cannot reach it.
 //!
-//! The common request has at most one buffer and fits one chunk, and needs only its [`Entry`]. Any
-//! other also leaves a [`Note`]; notes are looked at only while some are outstanding.
+//! The common request has at most one buffer, and needs only its [`Entry`]. Any other also
+//! leaves a [`Note`]; notes are looked at only while some are outstanding.
 
-use core::ptr::NonNull;
+use core::ptr::{self, NonNull};
 
 use uverbs::{Buffer, Ticket};
 
 use super::ring::{Ring, Shape};
-use crate::hw::wqe::{CHUNK, STAMP};
+use crate::hw::U32;
+use crate::hw::wqe::{CHUNK, ControlSegment, SIZE_UNIT, STAMP};
 
 /// Where a queue's indices start. The card sees their low 16 bits, which must start at zero. The rest
 /// wraps early, so that every busy queue shows at once that it can.
@@ -26,8 +27,6 @@ struct Note {
     /// The buffers before the last, and how many of them are handed back already.
     leading: u8,
     returned: u8,
-    /// The chunks after the first that the WQE took.
-    later_chunks: u8,
     /// For a request that changes a key: what keeps its slot, and whether it invalidates the key.
     ticket: Option<Ticket>,
     invalidates: bool,
@@ -67,53 +66,42 @@ impl LedgerShape {
 /// require `'c` to be that of the [`Queues`](super::Queues) that owns it.
 #[repr(C)]
 pub(super) struct Ledger {
+    lap: Lap,
+    pub(super) head: u32,
+    /// Until the head gets here, posting needs neither a look at the tail nor a new lap.
+    stop: u32,
     pub(super) ring: Ring,
     entries: NonNull<u8>,
-    pub(super) head: u32,
     pub(super) tail: u32,
-    /// How many requests may be outstanding: zero while the queue cannot take any.
-    pub(super) depth: u32,
     outstanding_notes: u32,
+    /// How many requests may be outstanding: zero while the queue cannot take any.
+    depth: u32,
     pub(super) pieces: u32,
+    /// Whether a send WQE has ever taken more than one chunk.
+    has_long_wqes: bool,
     leading: NonNull<u8>,
     notes: NonNull<Note>,
 }
 
-/// The place of the next request. A copy of what posting needs, so that a batch keeps it in registers.
+/// What stays the same for one lap of the ring, so that posting need not work it out each time.
 #[derive(Clone, Copy)]
-pub(super) struct Cursor {
-    pub(super) ring: Ring,
-    entries: NonNull<u8>,
-    pub(super) head: u32,
-    /// The value of `head` at which the queue is full.
-    end: u32,
+struct Lap {
+    /// Where the WQE and the entry of index zero would lie, if this lap reached back that far.
+    wqes: *mut u8,
+    entries: *mut u8,
+    /// The owner bit of its send WQEs.
+    owner: U32,
 }
 
-impl Cursor {
-    #[inline(always)]
-    pub(super) fn room(&self) -> u32 {
-        // More than the depth are outstanding where an inline receiver posted them.
-        self.end.wrapping_sub(self.head).cast_signed().max(0).cast_unsigned()
-    }
+/// The slot that the next request goes in.
+#[derive(Clone, Copy)]
+pub(super) struct Vacancy {
+    index: u32,
+    pub(super) wqe: NonNull<u8>,
+}
 
-    #[inline(always)]
-    pub(super) fn wqe(&self) -> NonNull<u8> {
-        self.ring.slot(self.head)
-    }
-
-    /// Records the request whose WQE is at the cursor, and moves on.
-    ///
-    /// # Safety
-    ///
-    /// The cursor is `ledger`'s only one and has room. See [`Ledger`].
-    #[inline(always)]
-    pub(super) unsafe fn push<'c>(&mut self, ledger: &mut Ledger, entry: Entry<'c>) {
-        // SAFETY: with room, the entry at the head is vacant.
-        unsafe { self.entries.cast::<Entry<'c>>().add(self.ring.position(self.head)).write(entry) };
-        self.head = self.head.wrapping_add(1);
-        // Stored each time, since a batch may be forgotten after the card has seen its WQEs.
-        ledger.head = self.head;
-    }
+impl Lap {
+    const NONE: Self = Self { wqes: ptr::null_mut(), entries: ptr::null_mut(), owner: U32::ZERO };
 }
 
 impl Ledger {
@@ -123,11 +111,14 @@ impl Ledger {
         entries: NonNull::dangling(),
         leading: NonNull::dangling(),
         notes: NonNull::dangling(),
+        lap: Lap::NONE,
         head: FIRST_INDEX,
+        stop: FIRST_INDEX,
         tail: FIRST_INDEX,
         depth: 0,
         outstanding_notes: 0,
         pieces: 1,
+        has_long_wqes: false,
     };
 
     /// # Safety
@@ -150,7 +141,19 @@ impl Ledger {
 
     /// Starts again from the first slot. Nothing is outstanding.
     pub(super) fn rewind(&mut self, depth: u32) {
-        (self.head, self.tail, self.depth) = (FIRST_INDEX, FIRST_INDEX, depth);
+        (self.head, self.tail) = (FIRST_INDEX, FIRST_INDEX);
+        self.set_depth(depth);
+    }
+
+    #[inline(always)]
+    pub(super) fn depth(&self) -> u32 {
+        self.depth
+    }
+
+    /// `depth` is zero, or one that the ring was made for.
+    #[inline(always)]
+    pub(super) fn set_depth(&mut self, depth: u32) {
+        (self.depth, self.stop) = (depth, self.head);
     }
 
     /// Has every request retire by the path that unusual ones take.
@@ -158,16 +161,93 @@ impl Ledger {
         self.outstanding_notes += 1;
     }
 
+    /// How many more requests a queue of this depth takes.
     #[inline(always)]
-    pub(super) fn cursor(&self) -> Cursor {
-        self.cursor_for(self.depth)
+    pub(super) fn room_within(&self, depth: u32) -> u32 {
+        depth.saturating_sub(self.outstanding())
     }
 
-    /// `depth` is one that the ring was made for.
     #[inline(always)]
-    pub(super) fn cursor_for(&self, depth: u32) -> Cursor {
-        let end = self.tail.wrapping_add(depth);
-        Cursor { ring: self.ring, entries: self.entries, head: self.head, end }
+    pub(super) fn room(&self) -> u32 {
+        self.room_within(self.depth)
+    }
+
+    /// Whether the head has reached the end of the slots that were [cleared](Self::clear) for it.
+    #[inline(always)]
+    pub(super) fn is_stopped(&self) -> bool {
+        self.head == self.stop
+    }
+
+    /// Lets the head run over `count` slots, or to the end of the lap if that is nearer.
+    ///
+    /// # Safety
+    ///
+    /// That many slots are vacant.
+    #[inline(always)]
+    pub(super) unsafe fn clear(&mut self, count: u32) {
+        let position = self.ring.position(self.head) as u32;
+        if position == 0 {
+            self.start_lap();
+        }
+        self.stop = self.head.wrapping_add(count.min(self.ring.slots() - position));
+    }
+
+    #[inline(always)]
+    fn start_lap(&mut self) {
+        let head = self.head as usize;
+        let is_odd = self.head & self.ring.slots() != 0;
+        self.lap = Lap {
+            wqes: self.ring.slot(0).as_ptr().wrapping_sub(head * self.ring.stride()),
+            entries: self.entries.as_ptr().wrapping_sub(head * size_of::<Entry<'_>>()),
+            owner: U32::new(if is_odd { ControlSegment::OWNER } else { 0 }),
+        };
+    }
+
+    /// The slot at the head.
+    ///
+    /// # Safety
+    ///
+    /// The head is not [stopped](Self::is_stopped).
+    #[inline(always)]
+    pub(super) unsafe fn vacancy(&self) -> Vacancy {
+        let index = self.head;
+        let wqe = self.lap.wqes.wrapping_add(index as usize * self.ring.stride());
+        // SAFETY: the head is in this lap, so that is a slot of the ring.
+        Vacancy { index, wqe: unsafe { NonNull::new_unchecked(wqe) } }
+    }
+
+    /// The owner bit that hands the WQE at the head to the card.
+    #[inline(always)]
+    pub(super) fn owner(&self) -> u32 {
+        self.lap.owner.get()
+    }
+
+    /// Records the request whose WQE of `size` bytes is in `vacancy`, and moves the head past it.
+    ///
+    /// # Safety
+    ///
+    /// That is the slot at the head, and there are at most `pieces` buffers. See [`Ledger`].
+    #[inline(always)]
+    pub(super) unsafe fn push<'c>(
+        &mut self,
+        Vacancy { index, .. }: Vacancy,
+        id: u64,
+        buffers: impl Iterator<Item = Buffer<'c>>,
+        size: usize,
+    ) {
+        // SAFETY: the caller's contract, and the head is in this lap.
+        unsafe {
+            let buffer = self.keep(index, buffers);
+            self.lap
+                .entries
+                .cast::<Entry<'c>>()
+                .wrapping_add(index as usize)
+                .write(Entry { buffer, id });
+        }
+        if size > CHUNK {
+            self.has_long_wqes = true;
+        }
+        self.head = index.wrapping_add(1);
     }
 
     #[inline(always)]
@@ -179,6 +259,12 @@ impl Ledger {
     #[inline(always)]
     pub(super) fn requests_before(&self, wqe_index: u16) -> u32 {
         wqe_index.wrapping_sub(self.tail as u16).into()
+    }
+
+    /// Whether the index of an outstanding request ends in these 16 bits.
+    #[inline(always)]
+    pub(super) fn is_outstanding(&self, wqe_index: u16) -> bool {
+        self.requests_before(wqe_index) < self.outstanding()
     }
 
     #[inline(always)]
@@ -208,8 +294,7 @@ impl Ledger {
         unsafe { self.leading.cast().add(row + usize::from(nth)) }
     }
 
-    /// Keeps the buffers of request `index`, and notes the `size` of its send WQE. Returns
-    /// the last buffer, for its entry.
+    /// Keeps the buffers of request `index`, and returns the last, for its entry.
     ///
     /// # Safety
     ///
@@ -220,10 +305,8 @@ impl Ledger {
         &mut self,
         index: u32,
         buffers: impl Iterator<Item = Buffer<'c>>,
-        size: usize,
     ) -> Option<Buffer<'c>> {
-        let mut note =
-            Note { later_chunks: (size.saturating_sub(1) / CHUNK) as u8, ..Note::default() };
+        let mut note = Note::default();
         let last = buffers.reduce(|earlier, later| {
             // SAFETY: `later` shows that `earlier` is not the last of at most `pieces`.
             unsafe { self.leading(index, note.leading).write(earlier) };
@@ -291,8 +374,6 @@ impl Ledger {
             });
         }
         if note != Note::default() {
-            // SAFETY: the WQE took these chunks, and the card has finished with it.
-            unsafe { stamp(self.ring.slot(index), note.later_chunks.into()) };
             *self.note(index) = Note::default();
             self.outstanding_notes -= 1;
             if let Some(ticket) = note.ticket {
@@ -328,6 +409,23 @@ impl Ledger {
             match self.take_leading(index, false) {
                 Some((id, buffer)) => (false, Entry { id, buffer: Some(buffer) }),
                 None => (true, self.take(index)),
+            }
+        }
+    }
+
+    /// Stamps the chunks that the oldest send WQE took.
+    ///
+    /// # Safety
+    ///
+    /// A request is outstanding, and the card has finished with the oldest.
+    #[inline(always)]
+    pub(super) unsafe fn stamp_oldest(&mut self) {
+        if self.has_long_wqes {
+            let wqe = self.ring.slot(self.tail);
+            // SAFETY: the card only reads the ring, so the size is the one that was posted.
+            unsafe {
+                let size = usize::from(wqe.cast::<ControlSegment>().as_ref().size()) * SIZE_UNIT;
+                stamp(wqe, size.saturating_sub(1) / CHUNK);
             }
         }
     }
@@ -368,5 +466,7 @@ pub(super) unsafe fn stamp(wqe: NonNull<u8>, later_chunks: usize) {
     for chunk in 1..later_chunks + 1 {
         // SAFETY: the caller's contract.
         unsafe { wqe.add(chunk * CHUNK).cast::<u32>().write_volatile(STAMP) };
+        // Keeps the loop from being unrolled, which costs the usual single chunk more than it saves.
+        core::hint::black_box(());
     }
 }

@@ -180,7 +180,13 @@ impl<'c, L: Pieces<'c>> Payload<'c> for L {
         for (index, piece) in self.pieces().iter().enumerate().rev() {
             let Sge { iova, len, lkey } = piece.sge(Use::Source);
             // A count of zero would mean 2 GiB; empty inline data means nothing.
-            let count = if len == 0 { InlineHeader::INLINE } else { len };
+            let mut count = len;
+            if len == 0 {
+                // The barrier keeps this a branch, which costs less than a conditional move.
+                core::hint::cold_path();
+                crate::barrier::to_device();
+                count = InlineHeader::INLINE;
+            }
             // SAFETY: the list is no longer than the WQE has room for.
             unsafe { ring::publish(wqe.add(at(index)), &DataSegment::new(iova, count, lkey)) };
         }

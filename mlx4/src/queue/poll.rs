@@ -4,21 +4,20 @@ use core::slice;
 use core::time::Duration;
 
 use uverbs::sys::Syscalls;
-use uverbs::{Error, PostError};
+use uverbs::{Error, PostError, WorkError};
 
-use super::completion::Part;
-use super::cqe_ring::CqeRing;
+use super::completion::{self, Part};
+use super::cq::CompletionQueue;
 use super::ledger::{Entry, Ledger};
-use super::table::Table;
+use super::qp::QueuePair;
+use super::table::{Hint, Numbered};
 use super::{Completion, Cq, QpId, Queues, Srq, srq};
 use crate::hw::cqe::{Cqe, ReceiveOpcode};
 
 /// The completions that are waiting on a queue. After a `None`, more may arrive.
 pub struct Completions<'q, 'c> {
-    table: &'q mut Table<'c>,
-    ring: CqeRing,
-    index: u32,
-    has_timestamps: bool,
+    cq: &'q mut CompletionQueue,
+    queues: Numbered<'q, 'c>,
 }
 
 impl<'c, S: Syscalls> Queues<'c, S> {
@@ -29,14 +28,8 @@ impl<'c, S: Syscalls> Queues<'c, S> {
     /// [`PostError::StaleHandle`].
     #[inline(always)]
     pub fn completions(&mut self, cq: Cq) -> Result<Completions<'_, 'c>, PostError> {
-        let queue = self.table.get(cq).ok_or(PostError::StaleHandle)?;
-        let (ring, has_timestamps) = (queue.ring, queue.has_timestamps);
-        Ok(Completions {
-            table: &mut self.table,
-            ring,
-            index: ring.consumer_index(),
-            has_timestamps,
-        })
+        let (cq, queues) = self.table.cq_and_numbered(cq).ok_or(PostError::StaleHandle)?;
+        Ok(Completions { cq, queues })
     }
 
     /// The next completion on `cq`, if one is waiting.
@@ -79,27 +72,96 @@ impl<'c> Iterator for Completions<'_, 'c> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Completion<'c>> {
-        let cqe = self.ring.peek(self.index)?;
-        // SAFETY: the card reports on the queue that the CQE names, and `'c` is its owner's.
-        let (qp, (part, Entry { id, buffer })) = unsafe {
-            match self.table.by_number::<QpId>(cqe.qpn()) {
-                Some((qp, pair)) if cqe.is_send() => (qp, retire_send(&mut pair.send, &cqe)),
-                Some((qp, pair)) if pair.receive.outstanding() != 0 => {
-                    (qp, retire_receive(&mut pair.receive, &cqe))
-                }
-                found => {
-                    let (qp, srq) =
-                        found.map_or((QpId::NONE, None), |(qp, pair)| (qp, pair.shared));
-                    (qp, retire_shared(self.table, srq, &cqe))
+        let cqe = self.cq.front.peek()?;
+        let found = self.queues.get::<QpId>(cqe.qpn(), &mut self.cq.recent);
+        // SAFETY: the card wrote the CQE, and `'c` is the owner's.
+        let (qp, (part, Entry { id, buffer }), failure) = unsafe {
+            match found.and_then(|(qp, pair)| Some((qp, retire::<false>(pair, &cqe)?))) {
+                Some((qp, (part, entry))) => (qp, (self.cq.pass(part), entry), None),
+                None => {
+                    core::hint::cold_path();
+                    let Unusual { qp, part, entry, failure } =
+                        retire_unusual(self.cq, self.queues.reborrow());
+                    (qp, (part, entry), failure)
                 }
             }
         };
-        // A CQE stays at the front until everything that it releases is handed back.
-        if matches!(part, Part::Last | Part::Spurious) {
-            self.index = self.index.wrapping_add(1);
-            self.ring.consume_until(self.index);
+        Some(Completion {
+            id,
+            buffer,
+            qp,
+            part,
+            failure,
+            cqe,
+            has_timestamp: self.cq.has_timestamps,
+        })
+    }
+}
+
+/// The next thing that a CQE releases from one of the queue pair's own queues. Without `UNUSUAL` it
+/// leaves failures and requests with notes alone, and so compiles to very little.
+///
+/// # Safety
+///
+/// The card wrote `cqe` for this queue pair. See [`Ledger`].
+#[inline(always)]
+unsafe fn retire<'c, const UNUSUAL: bool>(
+    pair: &mut QueuePair,
+    cqe: &Cqe,
+) -> Option<(Part, Entry<'c>)> {
+    let is_ours =
+        |queue: &Ledger| UNUSUAL || (cqe.opcode() != Cqe::OPCODE_ERROR && !queue.has_notes());
+    // SAFETY: the caller's contract, and the request is outstanding.
+    unsafe {
+        if cqe.is_send() {
+            let queue = &mut pair.send;
+            if is_ours(queue) && queue.is_outstanding(cqe.wqe_index.get()) {
+                return Some(retire_send::<UNUSUAL>(queue, cqe));
+            }
+        } else if is_ours(&pair.receive) && pair.receive.outstanding() != 0 {
+            return Some(retire_receive(&mut pair.receive, cqe));
         }
-        Some(Completion { id, buffer, qp, part, cqe, has_timestamp: self.has_timestamps })
+    }
+    None
+}
+
+impl CompletionQueue {
+    /// Consumes the CQE at the front, once `part` is the last thing that it releases.
+    #[inline(always)]
+    fn pass(&mut self, part: Part) -> Part {
+        if matches!(part, Part::Last | Part::Spurious) {
+            self.ring.consume(&mut self.front);
+        }
+        part
+    }
+}
+
+struct Unusual<'c> {
+    qp: QpId,
+    part: Part,
+    entry: Entry<'c>,
+    failure: Option<WorkError>,
+}
+
+/// Out of line, so that failures, lists and shared queues take no registers from the common cases.
+///
+/// # Safety
+///
+/// The card has written the CQE at the front. See [`Ledger`].
+#[inline(never)]
+unsafe fn retire_unusual<'c>(
+    cq: &mut CompletionQueue,
+    mut queues: Numbered<'_, 'c>,
+) -> Unusual<'c> {
+    // SAFETY: the caller's contract.
+    unsafe {
+        // Read again, since passing it here would make every poll copy it to the stack.
+        let cqe = cq.front.read();
+        let found = queues.get::<QpId>(cqe.qpn(), &mut cq.recent);
+        let (qp, own) =
+            found.map_or((QpId::NONE, None), |(qp, pair)| (qp, retire::<true>(pair, &cqe)));
+        let (part, entry) = own.unwrap_or_else(|| retire_shared(&mut queues, qp, &cqe));
+        Unusual { qp, part: cq.pass(part), entry, failure: completion::failure(part, &cqe) }
     }
 }
 
@@ -113,24 +175,23 @@ pub(super) fn spurious<'c>() -> (Part, Entry<'c>) {
 ///
 /// # Safety
 ///
-/// The card wrote `cqe` for this queue. See [`Ledger`].
+/// The card wrote `cqe` for an outstanding request of this queue, which has no notes unless
+/// `UNUSUAL`. See [`Ledger`].
 #[inline(always)]
-unsafe fn retire_send<'c>(queue: &mut Ledger, cqe: &Cqe) -> (Part, Entry<'c>) {
+unsafe fn retire_send<'c, const UNUSUAL: bool>(queue: &mut Ledger, cqe: &Cqe) -> (Part, Entry<'c>) {
     let mut earlier = queue.requests_before(cqe.wqe_index.get());
-    if earlier >= queue.outstanding() {
-        return spurious();
-    }
     loop {
         // SAFETY: the oldest request is outstanding, and no later than the one that the card reports.
         unsafe {
             let succeeded = earlier != 0 || cqe.opcode() != Cqe::OPCODE_ERROR;
-            if let Some((id, buffer)) = queue.take_leading(queue.tail, succeeded) {
+            if UNUSUAL && let Some((id, buffer)) = queue.take_leading(queue.tail, succeeded) {
                 return (
                     if earlier == 0 { Part::Leading } else { Part::Earlier },
                     Entry { id, buffer: Some(buffer) },
                 );
             }
             let entry = queue.take(queue.tail);
+            queue.stamp_oldest();
             queue.advance();
             if earlier == 0 {
                 return (Part::Last, entry);
@@ -147,7 +208,7 @@ unsafe fn retire_send<'c>(queue: &mut Ledger, cqe: &Cqe) -> (Part, Entry<'c>) {
 ///
 /// # Safety
 ///
-/// As for [`retire_send`], and a receive is outstanding.
+/// As for [`retire_send`].
 #[inline(always)]
 unsafe fn retire_receive<'c>(queue: &mut Ledger, cqe: &Cqe) -> (Part, Entry<'c>) {
     // SAFETY: the oldest receive is the one that the card reports.
@@ -162,18 +223,15 @@ unsafe fn retire_receive<'c>(queue: &mut Ledger, cqe: &Cqe) -> (Part, Entry<'c>)
 ///
 /// # Safety
 ///
-/// As for [`retire_send`].
-#[inline(always)]
+/// The card wrote `cqe`. See [`Ledger`].
 unsafe fn retire_shared<'c>(
-    table: &mut Table<'c>,
-    srq: Option<Srq>,
+    queues: &mut Numbered<'_, 'c>,
+    qp: QpId,
     cqe: &Cqe,
 ) -> (Part, Entry<'c>) {
-    let queue = match srq {
-        Some(srq) => table.get_mut(srq),
-        None => {
-            srq::xrc_key_in(cqe).and_then(|key| table.by_number::<Srq>(key)).map(|(_, queue)| queue)
-        }
+    let queue = match srq::xrc_key_in(cqe) {
+        Some(key) => queues.get::<Srq>(key, &mut { Hint::NONE }).map(|(_, queue)| queue),
+        None => queues.shared_by(qp).filter(|_| !cqe.is_send()),
     };
     // SAFETY: the caller's contract.
     queue.map_or_else(spurious, |queue| unsafe { queue.ring.retire(cqe) })

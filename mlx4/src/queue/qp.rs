@@ -115,14 +115,14 @@ impl QueuePair {
         }
         self.control.init(context)?;
         if self.control.state() == QpState::ReadyToSend {
-            self.send.depth = self.limits.send_depth;
+            self.send.set_depth(self.limits.send_depth);
         }
         Ok(())
     }
 
     #[inline(always)]
     pub(super) fn why_no_send(&self) -> PostError {
-        let is_open = self.send.depth != 0 || self.control.state() == QpState::ReadyToSend;
+        let is_open = self.send.depth() != 0 || self.control.state() == QpState::ReadyToSend;
         if is_open { PostError::Full } else { PostError::NotConnected }
     }
 
@@ -357,8 +357,15 @@ impl<'c, S: Syscalls> Queues<'c, S> {
                 is_own
             });
         }
+        for cq in of.cqs.into_iter().flatten() {
+            if let Some(queue) = self.table.get_mut(cq) {
+                queue.front = queue.ring.front();
+            }
+        }
         // Only now, so that the rings are whole if `returned` unwinds.
-        if let Some(queue) = shared.filter(|_| has_recalled) {
+        if let Some(queue) =
+            of.shared.filter(|_| has_recalled).and_then(|srq| self.table.get_mut(srq))
+        {
             // SAFETY: `'c` is this owner's.
             unsafe { queue.ring.hand_back(returned) };
         }

@@ -6,7 +6,6 @@ use core::ptr::NonNull;
 use uverbs::sys::Syscalls;
 use uverbs::{Buffer, PostError, Rejected};
 
-use super::ledger::{Cursor, Entry};
 use super::payload::{Bounds, Payload, Pieces, Use, place_scatter_list};
 use super::qp::QueuePair;
 use super::{QpId, Queues};
@@ -15,8 +14,7 @@ use crate::barrier;
 /// Posts receives on one queue pair, and shows them to the card once, when it is dropped.
 pub struct Receiver<'q, 'c> {
     pair: &'q mut QueuePair,
-    cursor: Cursor,
-    bounds: Bounds,
+    context: usize,
     posted: PhantomData<&'q mut Buffer<'c>>,
 }
 
@@ -32,8 +30,7 @@ impl<'c, S: Syscalls> Queues<'c, S> {
     #[inline(always)]
     pub fn receiver(&mut self, qp: impl Into<QpId>) -> Result<Receiver<'_, 'c>, PostError> {
         let pair = self.table.get_mut(qp.into()).ok_or(PostError::StaleHandle)?;
-        let bounds = Bounds { context: self.context.id(), pieces: pair.receive.pieces, inline: 0 };
-        Ok(Receiver { cursor: pair.receive.cursor(), bounds, pair, posted: PhantomData })
+        Ok(Receiver { pair, context: self.context.id(), posted: PhantomData })
     }
 
     /// As [`receiver`](Self::receiver), for a queue pair whose short messages arrive in its ring.
@@ -46,9 +43,7 @@ impl<'c, S: Syscalls> Queues<'c, S> {
         &mut self,
         qp: impl Into<QpId>,
     ) -> Result<InlineReceiver<'_, 'c>, PostError> {
-        let mut receiver = self.receiver(qp)?;
-        receiver.cursor = receiver.pair.receive.cursor_for(receiver.pair.limits.receive_depth);
-        Ok(InlineReceiver(receiver))
+        self.receiver(qp).map(InlineReceiver)
     }
 }
 
@@ -56,7 +51,7 @@ impl<'c> Receiver<'_, 'c> {
     /// How many more receives the queue takes.
     #[inline(always)]
     pub fn room(&self) -> u32 {
-        self.cursor.room()
+        self.pair.receive.room()
     }
 
     /// Offers the whole capacity of `into` for one message.
@@ -70,13 +65,20 @@ impl<'c> Receiver<'_, 'c> {
         into: P,
         id: u64,
     ) -> Result<(), Rejected<P, PostError>> {
-        let into = admit(into, &self.bounds, self.room(), || self.pair.why_no_receive())?;
+        if self.pair.receive.is_stopped() {
+            core::hint::cold_path();
+            // SAFETY: that is what the queue has room for.
+            unsafe { self.pair.receive.clear(self.room()) };
+        }
+        let queue = &self.pair.receive;
+        let bounds = Bounds { context: self.context, pieces: queue.pieces, inline: 0 };
+        let into = admit(into, &bounds, !queue.is_stopped(), || self.pair.why_no_receive())?;
         // SAFETY: the queue has room and the list fits. Its buffers stay in the ledger until the card
         // reports the receive done.
         unsafe {
-            place_scatter_list(into.pieces(), self.cursor.wqe(), self.bounds.pieces);
-            let buffer = self.pair.receive.keep(self.cursor.head, into.buffers(), 0);
-            self.cursor.push(&mut self.pair.receive, Entry { buffer, id });
+            let vacancy = queue.vacancy();
+            place_scatter_list(into.pieces(), vacancy.wqe, bounds.pieces);
+            self.pair.receive.push(vacancy, id, into.buffers(), 0);
         }
         Ok(())
     }
@@ -86,7 +88,7 @@ impl<'c> InlineReceiver<'_, 'c> {
     /// How many more receives the queue takes.
     #[inline(always)]
     pub fn room(&self) -> u32 {
-        self.0.room()
+        self.0.pair.receive.room_within(self.0.pair.limits.receive_depth)
     }
 
     /// Offers the whole capacity of `into` for one message. Polling copies a short one into it.
@@ -106,7 +108,14 @@ impl<'c> InlineReceiver<'_, 'c> {
         } else if !is_mapped || into.capacity() < self.0.pair.limits.inline_receive as usize {
             PostError::NoRoomForInline
         } else {
-            return self.0.receive(into, id);
+            let queue = &mut self.0.pair.receive;
+            // The ledger's own depth is zero, which keeps a plain receiver out before and after this.
+            // SAFETY: the queue has room.
+            unsafe { queue.clear(1) };
+            let posted = self.0.receive(into, id);
+            let queue = &mut self.0.pair.receive;
+            queue.set_depth(queue.depth());
+            return posted;
         };
         Err(Rejected { error, value: into })
     }
@@ -116,19 +125,19 @@ impl Drop for Receiver<'_, '_> {
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: the record is this queue pair's, and every WQE before the head is written.
-        unsafe { announce(self.pair.record, self.cursor.head as u16) };
+        unsafe { announce(self.pair.record, self.pair.receive.head as u16) };
     }
 }
 
-/// Passes `into` if a receive queue with this much room can take it.
+/// Passes `into` if a receive queue can take it.
 #[inline(always)]
 pub(super) fn admit<'c, P: Pieces<'c>>(
     into: P,
     bounds: &Bounds,
-    room: u32,
+    has_room: bool,
     why_no_room: impl FnOnce() -> PostError,
 ) -> Result<P, Rejected<P, PostError>> {
-    match if room == 0 { Err(why_no_room()) } else { into.check(bounds, Use::Receive) } {
+    match if has_room { into.check(bounds, Use::Receive) } else { Err(why_no_room()) } {
         Ok(_) => Ok(into),
         Err(error) => {
             core::hint::cold_path();

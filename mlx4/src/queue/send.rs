@@ -2,12 +2,12 @@
 
 use core::marker::PhantomData;
 
-use uverbs::sys::Syscalls;
+use uverbs::sys::{Registers, Syscalls};
 use uverbs::{PostError, QpType, Rejected, Work};
 use zerocopy::{Immutable, IntoBytes};
 
 use super::doorbell::Doorbell;
-use super::ledger::{self, Cursor, Entry, Ledger};
+use super::ledger::{self, Ledger};
 use super::payload::{Bounds, Payload, Use};
 use super::qp::QueuePair;
 use super::{Qp, Queues, Reliable, Transport, ring};
@@ -23,7 +23,6 @@ use crate::hw::wqe::{CHUNK, ControlFlags, ControlSegment, SIZE_UNIT, SendOpcode}
 pub struct Sender<'q, 'c, S: Syscalls, T = Reliable> {
     pub(super) pair: &'q mut QueuePair,
     doorbell: &'q mut Doorbell<S::Registers>,
-    cursor: Cursor,
     pub(super) context: usize,
     pending: Pending,
     /// XRC only: the number of the shared receive queue that requests go to.
@@ -72,11 +71,9 @@ impl<'c, S: Syscalls> Queues<'c, S> {
     #[inline(always)]
     pub fn sender<T>(&mut self, qp: Qp<T>) -> Result<Sender<'_, 'c, S, T>, PostError> {
         let pair = self.table.get_mut(qp.id()).ok_or(PostError::StaleHandle)?;
-        let cursor = pair.send.cursor();
         Ok(Sender {
             pair,
             doorbell: &mut self.doorbell,
-            cursor,
             context: self.context.id(),
             pending: Pending::NOTHING,
             remote_srq: None,
@@ -89,7 +86,7 @@ impl<'c, S: Syscalls, T: Transport> Sender<'_, 'c, S, T> {
     /// How many more requests the queue takes.
     #[inline(always)]
     pub fn room(&self) -> u32 {
-        self.cursor.room()
+        self.pair.send.room()
     }
 
     #[inline(always)]
@@ -113,17 +110,16 @@ impl<'c, S: Syscalls, T: Transport> Sender<'_, 'c, S, T> {
             core::hint::cold_path();
             return Err(Rejected { error, value: data });
         }
-        let (wqe, index) = (self.cursor.wqe(), self.cursor.head);
         let self_contained = data.needs_no_fetch() || operation.opcode == SendOpcode::Read;
         // SAFETY: the queue has room and the data fits. Its buffers stay in the ledger until the card
         // reports the request done, and the owner bit is stored after everything that it covers.
         unsafe {
+            let vacancy = self.pair.send.vacancy();
+            let wqe = vacancy.wqe;
             ring::store(wqe.add(size_of::<ControlSegment>()), &operation.segments);
             let size = data.place(wqe, size_of::<ControlSegment>() + size_of::<H>());
-            let owner_opcode =
-                ControlSegment::owner_opcode(operation.opcode, index, self.cursor.ring.slots());
-            let buffer = self.pair.send.keep(index, data.into_buffers(), size);
-            self.cursor.push(&mut self.pair.send, Entry { buffer, id: work.id });
+            self.pair.send.push(vacancy, work.id, data.into_buffers(), size);
+            let owner_opcode = self.pair.send.owner() | operation.opcode as u32;
             let mut control = control_segment(owner_opcode, size, work, &operation);
             if T::TYPE == QpType::XrcSend {
                 control.set_remote_srqn(self.remote_srq.unwrap_or(0));
@@ -140,7 +136,7 @@ impl<'c, S: Syscalls, T: Transport> Sender<'_, 'c, S, T> {
 
     #[inline(always)]
     fn admit<H>(
-        &self,
+        &mut self,
         operation: &Operation<H>,
         data: &impl Payload<'c>,
         work: &mut Work,
@@ -148,22 +144,25 @@ impl<'c, S: Syscalls, T: Transport> Sender<'_, 'c, S, T> {
         if T::TYPE == QpType::XrcSend {
             self.check_room()?;
         }
-        if self.room() <= 1 {
-            core::hint::cold_path();
-            self.check_room()?;
-            // Only a completion frees slots, so a full queue must have one coming.
-            work.signalled = true;
-        }
         let bounds = Bounds {
             context: self.context,
             pieces: self.pair.send.pieces,
             inline: self.pair.inline,
         };
-        if data.check(&bounds, operation.usage)? <= operation.max_len {
-            Ok(())
-        } else {
-            Err(PostError::TooLong)
+        if data.check(&bounds, operation.usage)? > operation.max_len {
+            return Err(PostError::TooLong);
         }
+        // Last, since a slot that is cleared for a signalled request must be taken by it.
+        if self.pair.send.is_stopped() {
+            core::hint::cold_path();
+            self.check_room()?;
+            // Only a completion frees slots, so the request that fills the queue must have one.
+            let before_last = self.room() - 1;
+            work.signalled |= before_last == 0;
+            // SAFETY: that is no more than the queue has room for.
+            unsafe { self.pair.send.clear(before_last.max(1)) };
+        }
+        Ok(())
     }
 }
 
@@ -176,10 +175,24 @@ impl<S: Syscalls, T> Drop for Sender<'_, '_, S, T> {
             match self.pending {
                 Pending::DOORBELL => self.doorbell.ring(self.pair.doorbell),
                 Pending::NOTHING => {}
-                Pending(size) => self.doorbell.blueflame(self.pair, size),
+                Pending(size) => blueflame_newest(self.doorbell, self.pair, size),
             }
         }
     }
+}
+
+/// # Safety
+///
+/// As for [`Doorbell::blueflame`], of the queue pair's newest WQE.
+#[inline(never)]
+unsafe fn blueflame_newest<R: Registers>(
+    doorbell: &mut Doorbell<R>,
+    pair: &QueuePair,
+    size: usize,
+) {
+    let index = pair.send.head.wrapping_sub(1);
+    // SAFETY: the caller's contract.
+    unsafe { doorbell.blueflame(pair.send.ring.slot(index), size, pair.number, index) };
 }
 
 #[inline(always)]
@@ -195,7 +208,7 @@ fn control_segment<H>(
     let fence = if work.fenced { ControlSegment::FENCE } else { 0 };
     ControlSegment {
         owner_opcode: U32::new(owner_opcode),
-        qpn_size: U32::new(u32::from((size / SIZE_UNIT) as u8) | fence),
+        qpn_size: U32::new((size / SIZE_UNIT) as u32 | fence),
         flags: U32::new((flags | operation.flags).bits()),
         immediate: U32::new(operation.immediate),
     }

@@ -187,7 +187,7 @@ impl<'c> SharedReceiver<'_, 'c> {
         into: P,
         id: u64,
     ) -> Result<(), Rejected<P, PostError>> {
-        let into = receive::admit(into, &self.bounds, self.room(), || PostError::Full)?;
+        let into = receive::admit(into, &self.bounds, self.room() != 0, || PostError::Full)?;
         let ring = &mut *self.ring;
         let (slot, wqe) = (ring.first_free, ring.ledger.ring.slot(ring.first_free));
         // SAFETY: with room, the first free slot is not the last, and the list fits after its link.
@@ -198,7 +198,7 @@ impl<'c> SharedReceiver<'_, 'c> {
                 wqe.add(size_of::<SrqNextSegment>()),
                 self.bounds.pieces,
             );
-            let buffer = ring.ledger.keep(slot, into.buffers(), 0);
+            let buffer = ring.ledger.keep(slot, into.buffers());
             ring.ledger.put(slot, Entry { buffer, id });
             ring.first_free = wqe.cast::<SrqNextSegment>().as_ref().next_index.get().into();
         }

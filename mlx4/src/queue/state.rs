@@ -46,7 +46,7 @@ impl<'c, S: Syscalls> Queues<'c, S> {
     ) -> Result<(), Error> {
         let pair = self.table.find_mut(qp.id())?;
         pair.control.connect(self.context, peer, options)?;
-        pair.send.depth = pair.limits.send_depth;
+        pair.send.set_depth(pair.limits.send_depth);
         Ok(())
     }
 
@@ -128,7 +128,7 @@ impl<'c, S: Syscalls> Queues<'c, S> {
         let pair = self.table.find_mut(qp)?;
         pair.control.reset(self.context)?;
         // Should `returned` unwind, the send queue stays shut.
-        pair.send.depth = 0;
+        pair.send.set_depth(0);
         let traces = pair.traces();
         // SAFETY: the card has let go of it.
         unsafe {

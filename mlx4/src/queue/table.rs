@@ -1,7 +1,9 @@
 //! The slots that an owner keeps its queues in, found by handle or by the number in a CQE.
 
+use core::marker::PhantomData;
 use core::mem;
 use core::ops::Range;
+use core::ptr::NonNull;
 use core::sync::atomic::{AtomicU32, Ordering};
 
 use uverbs::Error;
@@ -28,6 +30,7 @@ static NEXT_GENERATION: AtomicU32 = AtomicU32::new(0);
 /// ```
 #[repr(C, align(64))]
 pub struct QueueSlot {
+    index: u32,
     generation: u32,
     /// The slots double as a hash table: the first queue whose number hashes to this index.
     bucket: u32,
@@ -109,7 +112,7 @@ unsafe impl Sync for QueueSlot {}
 impl QueueSlot {
     /// An empty slot.
     pub const fn new() -> Self {
-        Self { generation: 0, bucket: END, number: END, next: END, queue: Queue::Vacant }
+        Self { index: 0, generation: 0, bucket: END, number: END, next: END, queue: Queue::Vacant }
     }
 }
 
@@ -135,20 +138,27 @@ impl Vacancy {
 }
 
 pub(super) struct Table<'c> {
-    slots: &'c mut [QueueSlot],
+    /// Not a reference, so that polling can borrow a completion queue and a queue pair at once.
+    slots: NonNull<[QueueSlot]>,
+    borrow: PhantomData<&'c mut [QueueSlot]>,
     /// The card numbers queue pairs mostly in sequence, so the low bits are a good hash.
     bucket_mask: u32,
     first_vacant: u32,
     in_use: usize,
 }
 
+// SAFETY: it stands for an exclusive reference to slots, which are both.
+unsafe impl Send for Table<'_> {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Table<'_> {}
+
 impl<'c> Table<'c> {
     pub(super) fn new(slots: &'c mut [QueueSlot]) -> Self {
         for (slot, next) in slots.iter_mut().zip(1..) {
-            *slot = QueueSlot { next, ..QueueSlot::new() };
+            *slot = QueueSlot { index: next - 1, next, ..QueueSlot::new() };
         }
         let bucket_mask = slots.len().checked_ilog2().map_or(0, |log| (1 << log) - 1);
-        Self { slots, bucket_mask, first_vacant: 0, in_use: 0 }
+        Self { slots: slots.into(), borrow: PhantomData, bucket_mask, first_vacant: 0, in_use: 0 }
     }
 
     pub(super) fn in_use(&self) -> usize {
@@ -160,13 +170,27 @@ impl<'c> Table<'c> {
     }
 
     #[inline(always)]
+    fn locate(&self, index: u32) -> Option<NonNull<QueueSlot>> {
+        // SAFETY: the index is within the slots.
+        ((index as usize) < self.slots.len())
+            .then(|| unsafe { self.slots.cast().add(index as usize) })
+    }
+
+    #[inline(always)]
+    fn slot_ref(&self, index: u32) -> Option<&QueueSlot> {
+        // SAFETY: the table is borrowed.
+        self.locate(index).map(|slot| unsafe { slot.as_ref() })
+    }
+
+    #[inline(always)]
     fn slot(&mut self, index: u32) -> Option<&mut QueueSlot> {
-        self.slots.get_mut(index as usize)
+        // SAFETY: the table is borrowed exclusively.
+        self.locate(index).map(|mut slot| unsafe { slot.as_mut() })
     }
 
     #[inline(always)]
     pub(super) fn get<K: Key>(&self, key: K) -> Option<&K::Value> {
-        let slot = self.slots.get(key.handle().index as usize)?;
+        let slot = self.slot_ref(key.handle().index)?;
         K::view((slot.generation == key.handle().generation).then_some(&slot.queue)?)
     }
 
@@ -185,25 +209,20 @@ impl<'c> Table<'c> {
         self.get_mut(key).ok_or(Error::StaleHandle)
     }
 
-    /// The queue that a CQE names.
+    /// A completion queue, and the queues that its entries name.
     #[inline(always)]
-    pub(super) fn by_number<K: Key>(&mut self, number: u32) -> Option<(K, &mut K::Value)> {
-        let mut index = self.slot(number & self.bucket_mask)?.bucket;
-        loop {
-            let slot = self.slot(index)?;
-            if slot.number == number {
-                break;
-            }
-            core::hint::cold_path();
-            index = slot.next;
-        }
-        let QueueSlot { generation, queue, .. } = self.slot(index)?;
-        Some((K::new(Handle { index, generation: *generation }), K::view_mut(queue)?))
+    pub(super) fn cq_and_numbered(
+        &mut self,
+        cq: Cq,
+    ) -> Option<(&mut CompletionQueue, Numbered<'_, 'c>)> {
+        let mut queue = NonNull::from(self.get_mut(cq)?);
+        // SAFETY: the table stays borrowed, and `Numbered` makes no reference to a completion queue.
+        Some((unsafe { queue.as_mut() }, Numbered(self)))
     }
 
     /// The handle of what a slot holds, if that is of this kind.
     pub(super) fn key_in<K: Key>(&self, index: u32) -> Option<K> {
-        let QueueSlot { generation, queue, .. } = self.slots.get(index as usize)?;
+        let QueueSlot { generation, queue, .. } = self.slot_ref(index)?;
         K::view(queue).map(|_| K::new(Handle { index, generation: *generation }))
     }
 
@@ -219,7 +238,7 @@ impl<'c> Table<'c> {
         self.insert_numbered(vacancy, END, value)
     }
 
-    /// Inserts a queue that [`by_number`](Self::by_number) will find.
+    /// Inserts a queue that [`Numbered::get`] will find.
     pub(super) fn insert_numbered<K: Key>(
         &mut self,
         Vacancy(handle): Vacancy,
@@ -227,7 +246,7 @@ impl<'c> Table<'c> {
         value: K::Value,
     ) -> K {
         let next = self.bucket(number).map_or(END, |first| mem::replace(first, handle.index));
-        if let Some(slot) = self.slots.get_mut(handle.index as usize) {
+        if let Some(slot) = self.slot(handle.index) {
             (slot.generation, slot.number, slot.queue) =
                 (handle.generation, number, K::wrap(value));
             self.first_vacant = mem::replace(&mut slot.next, next);
@@ -240,9 +259,10 @@ impl<'c> Table<'c> {
         self.find(key)?;
         let index = key.handle().index;
         self.unchain(index);
-        let slot = self.slots.get_mut(index as usize).ok_or(Error::StaleHandle)?;
-        (slot.number, slot.next) = (END, mem::replace(&mut self.first_vacant, index));
+        let next = mem::replace(&mut self.first_vacant, index);
         self.in_use -= 1;
+        let slot = self.slot(index).ok_or(Error::StaleHandle)?;
+        (slot.number, slot.next) = (END, next);
         K::unwrap(mem::replace(&mut slot.queue, Queue::Vacant)).ok_or(Error::StaleHandle)
     }
 
@@ -263,13 +283,75 @@ impl<'c> Table<'c> {
 
     /// The rings of every queue that is left. The table is not used again.
     pub(super) fn take_rings(&mut self) -> impl Iterator<Item = Pages> {
-        self.slots.iter_mut().filter_map(|slot| {
-            match mem::replace(&mut slot.queue, Queue::Vacant) {
+        self.indices().filter_map(|index| {
+            match mem::replace(&mut self.slot(index)?.queue, Queue::Vacant) {
                 Queue::CompletionQueue(queue) => Some(queue.pages),
                 Queue::QueuePair(pair) => pair.pages,
                 Queue::SharedQueue(queue) => Some(queue.pages),
                 Queue::Vacant | Queue::Domain(_) | Queue::Membership(_) => None,
             }
         })
+    }
+}
+
+/// The slot where a search of one table last ended. Whatever has become of it, it can be looked at.
+#[derive(Clone, Copy)]
+pub(super) struct Hint(NonNull<QueueSlot>);
+
+impl Hint {
+    pub(super) const NONE: Self = {
+        static UNNUMBERED: QueueSlot = QueueSlot::new();
+        Self(NonNull::from_ref(&UNNUMBERED))
+    };
+}
+
+/// The queues that CQEs name. The table has at least one slot.
+pub(super) struct Numbered<'t, 'c>(&'t mut Table<'c>);
+
+impl<'c> Numbered<'_, 'c> {
+    #[inline(always)]
+    pub(super) fn reborrow(&mut self) -> Numbered<'_, 'c> {
+        Numbered(self.0)
+    }
+
+    /// The queue that was inserted under `number`. It is found sooner if `hint` last led to it.
+    #[inline(always)]
+    pub(super) fn get<K: Key>(
+        &mut self,
+        number: u32,
+        hint: &mut Hint,
+    ) -> Option<(K, &mut K::Value)> {
+        // SAFETY: a hint leads to a slot of this table, or to one that has no number. Only a slot
+        // with a number is borrowed.
+        unsafe {
+            if (*hint.0.as_ptr()).number != number {
+                hint.0 = self.search(number)?;
+            }
+            let QueueSlot { index, generation, queue, .. } = hint.0.as_mut();
+            Some((K::new(Handle { index: *index, generation: *generation }), K::view_mut(queue)?))
+        }
+    }
+
+    #[inline(always)]
+    fn search(&self, number: u32) -> Option<NonNull<QueueSlot>> {
+        let table = &*self.0;
+        // SAFETY: the mask is below the number of slots, and no reference to one is made.
+        unsafe {
+            let bucket = table.slots.cast::<QueueSlot>().add((number & table.bucket_mask) as usize);
+            let mut slot = table.locate((*bucket.as_ptr()).bucket)?;
+            while (*slot.as_ptr()).number != number {
+                core::hint::cold_path();
+                slot = table.locate((*slot.as_ptr()).next)?;
+            }
+            Some(slot)
+        }
+    }
+
+    /// The shared queue that a queue pair names. It cannot be destroyed before the pair, so the slot
+    /// is still its own.
+    #[inline(always)]
+    pub(super) fn shared_by(&mut self, pair: QpId) -> Option<&mut SharedQueue> {
+        let srq = self.0.get(pair)?.shared?;
+        self.0.get_mut(srq)
     }
 }
