@@ -23,6 +23,10 @@
 //! | change a region in place | [`Region::reregister`] |
 //! | change it whole or not at all | [`Region::replace`] |
 //! | use it from another process | [`Region::export`], [`Context::import_region`] |
+//! | map its bytes there too | [`Allocation::shared`], [`Context::import_shared`] |
+//! | cut one into equal buffers | [`Pd::allocate_pool`] |
+//! | keep registrations for their next use | [`Cache`], [`OwnedCache`] |
+//! | grant and revoke access with no command | [`Pd::create_window`], [`Pd::create_fast_region`] |
 //!
 //! Safe code cannot make the card touch memory that it should not, even with [`core::mem::forget`].
 //! Nothing here panics or waits without a bound.
@@ -86,6 +90,8 @@ pub use work::{PostError, Work, WorkError, WorkStatus};
 mod manual {
     #[doc = include_str!("../README.md")]
     struct Readme;
+    #[doc = include_str!("../docs/memory-toolkit.md")]
+    struct MemoryToolkit;
     #[doc = include_str!("../docs/memory-regions.md")]
     struct MemoryRegions;
     #[doc = include_str!("../docs/porting.md")]

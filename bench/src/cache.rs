@@ -18,8 +18,9 @@ use crate::report::Row;
 use crate::tap::Tap;
 
 const PAGE: usize = 4096;
-/// The requests in a round, and in a workload: too many for a branch predictor to learn.
+/// The requests in a usual round.
 const ROUND: usize = 1 << 10;
+/// Too many requests for a branch predictor to learn.
 const WORKLOAD: usize = 1 << 18;
 /// log2 of the smallest and the largest buffer of mixed size.
 const MIXED_SIZES: (f64, f64) = (6.0, 18.0);
@@ -105,14 +106,13 @@ impl Case {
     }
 }
 
-/// Primes a cache with `buffers`, and gives a round that runs the next part of `requests`.
+/// Primes a cache with `buffers`, and gives a round that runs the next of `rounds`.
 fn contender<'a>(
     buffers: &[Range],
-    requests: &'a [Range],
+    mut rounds: impl Iterator<Item = &'a [Range]> + 'a,
     mut run: impl FnMut(&[Range]) -> Result<u64, Error> + 'a,
 ) -> Result<impl FnMut() -> Result<Duration> + 'a> {
     run(buffers)?;
-    let mut rounds = requests.chunks(ROUND).cycle();
     Ok(move || {
         let round = rounds.next().context("there are no requests")?;
         let (elapsed, keys) = time(|| run(round));
@@ -160,6 +160,11 @@ impl crate::Case for Case {
             )
         };
 
+        // A large cache gets fewer and longer samples, so that it is warm when it is timed.
+        let longer = NonZeroUsize::new(self.entries / 2 / ROUND).unwrap_or(NonZeroUsize::MIN);
+        // Misses get shorter ones, so that few are interrupted.
+        let round = if self.misses { ROUND / 8 } else { longer.get() * ROUND };
+        let rounds = || requests.chunks(round).cycle();
         let get_safe = |Range { start, len }| {
             Ok(black_box(&safe).get(start - base..start - base + len, ACCESS)?.lkey())
         };
@@ -168,14 +173,14 @@ impl crate::Case for Case {
             Ok(black_box(&raw).get(bytes, ACCESS)?.lkey())
         };
         let contenders: [crate::measure::Round<'_>; 3] = [
-            &mut contender(&buffers, &requests, |ranges| sum_keys(ranges, get_safe))?,
-            &mut contender(&buffers, &requests, |ranges| sum_keys(ranges, get_raw))?,
+            &mut contender(&buffers, rounds(), |ranges| sum_keys(ranges, get_safe))?,
+            &mut contender(&buffers, rounds(), |ranges| sum_keys(ranges, get_raw))?,
             // SAFETY: the cache lives, and the pointer and the length are a slice's.
-            &mut contender(&buffers, &requests, |ranges| unsafe {
+            &mut contender(&buffers, rounds(), |ranges| unsafe {
                 Ok(ucx_round(ucx, ranges.as_ptr(), ranges.len()))
             })?,
         ];
-        let [ours, raw_cost, peer] = compare(contenders, ROUND, samples)?;
+        let [ours, raw_cost, peer] = compare(contenders, round, samples.div_ceil(longer))?;
 
         let stats = safe.stats();
         let expected = if self.misses { stats.hits + stats.misses } else { buffers.len() as u64 };

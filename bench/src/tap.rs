@@ -8,13 +8,14 @@ use std::time::Duration;
 use std::{env, slice};
 
 use anyhow::Result;
-use mlx4::command::{Request, decode};
+use mlx4::command::{Request, Verb, decode};
 use mlx4::native::File;
 use mlx4::sys::{Blocks, Driver, Mmio, PageRequest, Pages, RegisterPage, Syscalls};
-use mlx4::uverbs::abi::RegMrReply;
+use mlx4::uverbs::abi::{RegMrReply, WriteHeader};
 use mlx4::{Errno, Error, Fault, Gid, abi, linux};
 use mlx4_sim::SimPlatform;
 use xshell::{Shell, TempDir};
+use zerocopy::FromBytes;
 
 /// What a contender has told the backend, and been given by it.
 #[derive(Clone, Default)]
@@ -44,27 +45,12 @@ impl<'a> Tap<'a> {
         Self { stubs_regions: true, ..self }
     }
 
-    fn notes(&self) -> MutexGuard<'_, Notes> {
-        self.notes.lock().expect("nothing panics under the lock")
-    }
-}
-
-// SAFETY: commands and memory are the native backend's. The card never hears a doorbell, so it
-// touches less memory than it may, and the benchmark writes only the completions that it would.
-unsafe impl Syscalls for Tap<'_> {
-    type Registers = Mmio;
-
-    unsafe fn write(&self, frame: &[u8]) -> Result<(), Fault> {
+    /// # Safety
+    ///
+    /// As for [`Syscalls::write`].
+    unsafe fn forward(&self, frame: &[u8]) -> Result<(), Fault> {
         // SAFETY: the caller's contract.
-        let call = unsafe { decode::write(frame) }?;
-        match call.request {
-            Request::RegMr(_) if self.stubs_regions => {
-                call.reply(&RegMrReply { mr_handle: u32::MAX, lkey: 1, rkey: 1 });
-            }
-            Request::DeregMr(_) if self.stubs_regions => {}
-            // SAFETY: the caller's contract.
-            _ => unsafe { self.file.write(frame) }?,
-        }
+        let call = unsafe { self.file.write(frame).and(Ok(decode::write(frame)))?? };
         match call.request {
             Request::CreateCq(request) => {
                 self.notes().cqs.push((call.private_request()?, request.cqe + 1));
@@ -79,6 +65,43 @@ unsafe impl Syscalls for Tap<'_> {
             _ => {}
         }
         Ok(())
+    }
+
+    fn notes(&self) -> MutexGuard<'_, Notes> {
+        self.notes.lock().expect("nothing panics under the lock")
+    }
+}
+
+/// Answers `frame` if it is a `reg_mr` or a `dereg_mr`, and says whether it was.
+///
+/// # Safety
+///
+/// As for [`Syscalls::write`].
+unsafe fn stub_region(frame: &[u8]) -> bool {
+    let Ok((header, body)) = WriteHeader::read_from_prefix(frame) else { return false };
+    if Verb::RegMr.number() == Some(header.command)
+        && let Ok((address, _)) = usize::read_from_prefix(body)
+    {
+        let reply = RegMrReply { mr_handle: u32::MAX, lkey: 1, rkey: 1 };
+        // SAFETY: the request starts with the address of its reply.
+        unsafe { ptr::with_exposed_provenance_mut::<RegMrReply>(address).write_unaligned(reply) };
+        return true;
+    }
+    Verb::DeregMr.number() == Some(header.command)
+}
+
+// SAFETY: commands and memory are the native backend's. The card never hears a doorbell, so it
+// touches less memory than it may, and the benchmark writes only the completions that it would.
+unsafe impl Syscalls for Tap<'_> {
+    type Registers = Mmio;
+
+    unsafe fn write(&self, frame: &[u8]) -> Result<(), Fault> {
+        // SAFETY: the caller's contract.
+        if self.stubs_regions && unsafe { stub_region(frame) } {
+            return Ok(());
+        }
+        // SAFETY: the caller's contract.
+        unsafe { self.forward(frame) }
     }
 
     unsafe fn ioctl(&self, _: &mut [u8]) -> Result<(), Fault> {

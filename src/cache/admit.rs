@@ -17,6 +17,12 @@ impl<P: Provider> Cache<'_, P> {
     #[inline(never)]
     pub(super) fn find_or_admit(&self, start: u64, len: u64, access: Access) -> Result<Id, Error> {
         let request = Request { start, len, access };
+        if let Some(arena) = self.arena {
+            check_range(start.wrapping_sub(arena.address()), len, arena.len())?;
+            if access.writes() && !arena.writable {
+                return Err(Error::ReadOnly);
+            }
+        }
         check_request(self.pd.context, start, len, access)?;
         let found = self.index.find(&self.entries, start..start + 1, |entry| entry.serves(request));
         let id = match found {
@@ -32,12 +38,6 @@ impl<P: Provider> Cache<'_, P> {
 
     fn admit(&self, request: Request) -> Result<Id, Error> {
         let asked = request.start..request.start + request.len;
-        if let Some(arena) = self.arena {
-            check_range(asked.start.wrapping_sub(arena.address()), request.len, arena.len())?;
-            if request.access.writes() && !arena.writable {
-                return Err(Error::ReadOnly);
-            }
-        }
         Error::check_limit("the memory to pin", self.pinned_by(&asked), self.limits.pinned_bytes)?;
         self.counters.misses.update(|misses| misses.wrapping_add(1));
         if !request.is_exact() {

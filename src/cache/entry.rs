@@ -16,6 +16,7 @@ impl Id {
     /// The entry that ends every list. It serves no request.
     pub(super) const NONE: Self = Self(0);
 
+    #[inline]
     pub(super) fn some(self) -> Option<Self> {
         (self != Self::NONE).then_some(self)
     }
@@ -84,6 +85,7 @@ impl Entry {
         offer & wanted == wanted && room.is_some_and(|room| request.len.wrapping_sub(1) < room)
     }
 
+    #[inline]
     pub(super) fn range(&self) -> Range<u64> {
         self.start.get()..self.start.get() + self.len.get()
     }
@@ -92,6 +94,7 @@ impl Entry {
         Access::from_bits_truncate(self.offer.get() as u32)
     }
 
+    #[inline]
     pub(super) fn is_local(&self) -> bool {
         self.offer.get() & Self::LOCAL != 0
     }
@@ -129,20 +132,24 @@ impl<'s> Entries<'s> {
     }
 
     /// The entry that [`occupy`](Self::occupy) takes next.
+    #[inline]
     pub(super) fn vacancy(&self) -> Option<Id> {
         self.vacant.get().some()
     }
 
+    #[inline]
     pub(super) fn occupy(&self, vacancy: Id) -> &'s Entry {
         self.vacant.set(self.get(vacancy).next.get());
         self.get(vacancy)
     }
 
+    #[inline]
     pub(super) fn vacate(&self, id: Id) {
         self.get(id).len.set(0);
         self.get(id).next.set(self.vacant.replace(id));
     }
 
+    #[inline]
     pub(super) fn oldest(&self) -> Option<Id> {
         self.get(Id::NONE).newer.get().some()
     }

@@ -75,6 +75,7 @@ impl<'s> Index<'s> {
         Id(core::hint::select_unpredictable(newer ^ tag <= ID_MASK, newer, older) & ID_MASK)
     }
 
+    #[inline]
     pub(super) fn remember(&self, request: Request, id: Id) {
         let ([newer, older], tag) = self.hints(request);
         let displaced = newer.replace(tag | id.0);
@@ -83,11 +84,13 @@ impl<'s> Index<'s> {
         }
     }
 
+    #[inline]
     fn bucket(&self, level: u32, granule: u64) -> &Cell<Id> {
         // SAFETY: the contract of `new`.
         unsafe { pick(self.buckets, hash(granule ^ u64::from(level) << (u64::BITS - FINEST))) }
     }
 
+    #[inline]
     pub(super) fn insert(&self, id: Id, entry: &Entry) {
         let (level, granule) = place(entry);
         entry.next.set(self.bucket(level, granule).replace(id));
@@ -95,6 +98,7 @@ impl<'s> Index<'s> {
     }
 
     /// Takes an entry out, so that it serves no more requests.
+    #[inline]
     pub(super) fn remove(&self, entries: &Entries<'s>, id: Id) {
         let entry = entries.get(id);
         if entry.offer.replace(0) == 0 {
@@ -110,6 +114,7 @@ impl<'s> Index<'s> {
         self.count(level, -1);
     }
 
+    #[inline]
     fn count(&self, level: u32, change: i32) {
         let Some(population) = self.populations.get(level as usize) else { return };
         population.update(|count| count.wrapping_add_signed(change));
@@ -166,11 +171,13 @@ impl<'s> Index<'s> {
     }
 }
 
+#[inline]
 fn shift(level: u32) -> u32 {
     FINEST + STEP * level
 }
 
 /// An entry's level and granule. No memory is larger than the coarsest granule, 2⁶² bytes.
+#[inline]
 fn place(entry: &Entry) -> (u32, u64) {
     let bits = u64::BITS - entry.len.get().saturating_sub(1).leading_zeros();
     let level = bits.saturating_sub(FINEST).div_ceil(STEP).min(LEVELS as u32 - 1);

@@ -192,13 +192,14 @@ type Tables<'s> = (&'s [Entry], &'s [HintPair], &'s [Cell<Id>]);
 /// Cuts the slots' bytes into three zeroed tables, none of them empty. Each is dense, so that a hit
 /// touches few cache lines.
 fn carve(slots: &mut [CacheSlot]) -> Option<Tables<'_>> {
-    /// With so many for each entry, few hints are displaced and few buckets are shared.
-    const HINT_PAIRS: usize = 4;
     let count = slots.len();
+    // An entry needs a hint for each page that requests start in. More hints are displaced less, but
+    // in a large table they are also slower to reach.
+    let pairs = (7 * count).min(2 * count + (1 << 15));
     slots.zero();
     let (entries, rest) =
         <[Entry]>::mut_from_prefix_with_elems(slots.as_mut_bytes(), count + 1).ok()?;
-    let (hints, rest) = <[HintPair]>::mut_from_prefix_with_elems(rest, HINT_PAIRS * count).ok()?;
+    let (hints, rest) = <[HintPair]>::mut_from_prefix_with_elems(rest, pairs).ok()?;
     Some((entries, hints, <[Cell<Id>]>::mut_from_bytes(rest).ok()?))
 }
 

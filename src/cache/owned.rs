@@ -47,7 +47,6 @@ impl<'c, P: Provider> OwnedCache<'c, P> {
         Ok(Self { cache, arena: span })
     }
 
-    #[inline(always)]
     fn address_of(&self, offset: usize, len: usize) -> Result<u64, Error> {
         check_range(offset as u64, len as u64, self.arena.len())?;
         Ok(self.arena.address() + offset as u64)
@@ -60,7 +59,8 @@ impl<'c, P: Provider> OwnedCache<'c, P> {
     /// As for [`Cache::get`], or [`Error::OutOfBounds`] or [`Error::ReadOnly`].
     #[inline(always)]
     pub fn get(&self, range: Range<usize>, access: Access) -> Result<Cached<'_, 'c, P>, Error> {
-        let start = self.address_of(range.start, range.len())?;
+        // No entry reaches outside the arena, so the bounds need checking only on a miss.
+        let start = self.arena.address().wrapping_add(range.start as u64);
         self.cache.serve(Request { start, len: range.len() as u64, access })
     }
 

@@ -113,6 +113,7 @@ impl<S: Syscalls> Channel<S> {
     /// # Safety
     ///
     /// As for [`execute`](Self::execute); `replies` holds the neutral reply, then the private one.
+    #[inline]
     unsafe fn submit(
         &self,
         verb: Verb,
@@ -128,13 +129,14 @@ impl<S: Syscalls> Channel<S> {
             reply_address: replies.as_mut_ptr().expose_provenance() as u64,
             private_reply_len: replies.len().saturating_sub(shape.reply_len),
         };
+        let frame = &mut Frame::new();
         self.run(verb, || match self.framing {
             // SAFETY: the frame points only at `replies`; the rest is the caller's contract.
-            Framing::Write => unsafe { self.backend.write(&message.write_frame()?) },
+            Framing::Write => unsafe { self.backend.write(message.write_frame(frame)?) },
             // SAFETY: the attributes point only at `neutral`, `private` and `replies`.
             Framing::Ioctl => unsafe {
-                let neutral = message.neutral_request()?;
-                let attributes = message.attributes(&neutral);
+                let neutral = concatenate(frame, [message.pointer(), message.request])?;
+                let attributes = message.attributes(neutral);
                 self.ioctl(abi::OBJECT_DEVICE, abi::METHOD_INVOKE_WRITE, &attributes)
             },
         })
@@ -157,9 +159,10 @@ impl<S: Syscalls> Channel<S> {
             driver_id: self.backend.driver().id.0,
             ..IoctlHeader::default()
         };
-        let mut frame = concatenate(&[header.as_bytes(), attributes.as_bytes()])?;
+        let frame = &mut Frame::new();
+        let frame = concatenate(frame, [header.as_bytes(), attributes.as_bytes()])?;
         // SAFETY: the caller's contract.
-        unsafe { self.backend.ioctl(&mut frame) }
+        unsafe { self.backend.ioctl(frame) }
     }
 }
 
@@ -173,25 +176,26 @@ struct Message<'a> {
 }
 
 impl Message<'_> {
-    /// The request as the kernel declares it, reply pointer included.
-    fn neutral_request(&self) -> Result<Frame, Errno> {
-        let pointer = self.reply_address.as_bytes().get(..self.shape.pointer_len());
-        concatenate(&[pointer.unwrap_or_default(), self.request])
+    /// The reply pointer, if the kernel declares one ahead of the request.
+    #[inline]
+    fn pointer(&self) -> &[u8] {
+        self.reply_address.as_bytes().get(..self.shape.pointer_len()).unwrap_or_default()
     }
 
-    fn write_frame(&self) -> Result<Frame, Errno> {
-        let neutral = self.neutral_request()?;
+    #[inline]
+    fn write_frame<'f>(&self, frame: &'f mut Frame) -> Result<&'f mut [u8], Errno> {
+        let (pointer, request) = (self.pointer(), self.request);
         let Shape { number: command, reply_len, .. } = self.shape;
         let replies_len = reply_len + self.private_reply_len;
         if !self.shape.is_extended() {
-            let len = size_of::<WriteHeader>() + neutral.len() + self.private.len();
+            let len = size_of::<WriteHeader>() + pointer.len() + request.len() + self.private.len();
             let header =
                 WriteHeader { command, in_words: words(len, 4), out_words: words(replies_len, 4) };
-            return concatenate(&[header.as_bytes(), &neutral, self.private]);
+            return concatenate(frame, [header.as_bytes(), pointer, request, self.private]);
         }
         let header = WriteHeader {
             command,
-            in_words: words(neutral.len(), 8),
+            in_words: words(request.len(), 8),
             out_words: words(reply_len, 8),
         };
         let extension = ExtendedHeader {
@@ -200,7 +204,7 @@ impl Message<'_> {
             provider_out_words: words(self.private_reply_len, 8),
             cmd_hdr_reserved: 0,
         };
-        concatenate(&[header.as_bytes(), extension.as_bytes(), &neutral, self.private])
+        concatenate(frame, [header.as_bytes(), extension.as_bytes(), request, self.private])
     }
 
     fn attributes(&self, neutral: &[u8]) -> Vec<Attribute, MAX_ATTRIBUTES> {
@@ -221,8 +225,12 @@ fn words(bytes: usize, word: usize) -> u16 {
     (bytes / word) as u16
 }
 
-fn concatenate(parts: &[&[u8]]) -> Result<Frame, Errno> {
-    let mut frame = Frame::new();
+/// Fills the caller's frame, since returning one would copy all of its capacity.
+#[inline]
+fn concatenate<'f, const N: usize>(
+    frame: &'f mut Frame,
+    parts: [&[u8]; N],
+) -> Result<&'f mut [u8], Errno> {
     for part in parts {
         frame.extend_from_slice(part).map_err(|_| Errno::E2BIG)?;
     }

@@ -246,6 +246,7 @@ commands! {
 
 impl Verb {
     /// Its number in `write` framing, with the flag of an extended command.
+    #[inline]
     pub fn number(self) -> Option<u32> {
         self.shape().map(|shape| shape.number)
     }
