@@ -2,6 +2,7 @@
  * The peer's side of the verbs benchmarks: the loops of src/verbs/ours.rs, as a careful C program
  * writes them. Work requests are built once, and a post fills in only what differs.
  */
+#include <endian.h>
 #include <stdbool.h>
 #include <stdlib.h>
 
@@ -16,7 +17,7 @@
 #define FAILED UINT64_MAX
 
 /* These mirror src/verbs/plan.rs. */
-enum request { WRITE, INLINE, RECEIVE, SEND, READ, DATAGRAM, SHARED };
+enum request { WRITE, INLINE, RECEIVE, SEND, READ, DATAGRAM, SHARED, IMMEDIATE, ADD };
 struct shape {
 	uint32_t requests, depth, message, inline_limit, pieces, qps, destinations;
 	bool shared;
@@ -228,10 +229,15 @@ void peer_prepare(struct peer *peer, enum request request, uint32_t batch)
 			.num_sge = peer->shape.pieces,
 			.opcode = request == WRITE ? IBV_WR_RDMA_WRITE : IBV_WR_SEND,
 			.send_flags = IBV_SEND_SIGNALED | (request == INLINE ? IBV_SEND_INLINE : 0),
+			.imm_data = htobe32(peer->rkey),
 			.wr.rdma.rkey = peer->rkey,
 		};
 		if (request == DATAGRAM)
 			peer->sends[at].wr.ud.remote_qkey = QKEY;
+		if (request == ADD) {
+			peer->sends[at].wr.atomic.compare_add = 1;
+			peer->sends[at].wr.atomic.rkey = peer->rkey;
+		}
 		peer->receives[at] = (struct ibv_recv_wr){
 			.next = last ? NULL : &peer->receives[at + 1],
 			.num_sge = 1,
@@ -353,6 +359,7 @@ __attribute__((flatten)) bool peer_follow(struct peer *peer, const struct step *
 {
 	static const enum ibv_wr_opcode opcodes[] = {
 		[WRITE] = IBV_WR_RDMA_WRITE, [INLINE] = IBV_WR_SEND, [SEND] = IBV_WR_SEND, [READ] = IBV_WR_RDMA_READ,
+		[IMMEDIATE] = IBV_WR_RDMA_WRITE_WITH_IMM, [ADD] = IBV_WR_ATOMIC_FETCH_AND_ADD,
 	};
 	struct ibv_send_wr *bad;
 
@@ -377,6 +384,7 @@ __attribute__((flatten)) bool peer_follow(struct peer *peer, const struct step *
 			send->sg_list = is_inline ? &peer->inline_pieces[id] : &peer->pieces[id * peer->shape.pieces];
 			send->opcode = opcodes[steps[id].request];
 			send->send_flags = steps[id].signalled * IBV_SEND_SIGNALED | is_inline * IBV_SEND_INLINE;
+			/* An atomic keeps its address in the same place. */
 			send->wr.rdma.remote_addr = steps[id].target;
 		}
 		if (ibv_post_send(peer->qps[steps[first].qp], peer->sends, &bad))

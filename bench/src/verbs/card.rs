@@ -117,6 +117,8 @@ impl Card {
         for step in steps {
             let opcode = match step.request {
                 Request::Write => Cqe::IS_SEND | SendOpcode::Write as u8,
+                Request::Immediate => Cqe::IS_SEND | SendOpcode::WriteImmediate as u8,
+                Request::Add => Cqe::IS_SEND | SendOpcode::FetchAdd as u8,
                 Request::Read => Cqe::IS_SEND | SendOpcode::Read as u8,
                 Request::Inline | Request::Send | Request::Datagram => {
                     Cqe::IS_SEND | SendOpcode::Send as u8

@@ -42,10 +42,10 @@ impl<'c, S: Syscalls, P: Pool<'c>> Ours<'c, S, P> {
     ) -> Result<Self> {
         let shape = inputs.shape;
         let pd = context.create_pd()?;
-        let pieces = (shape.requests * shape.pieces) as usize;
-        let allocation = Allocation::new(pieces * MESSAGE).iova(shape.iova);
+        let (pieces, len) = ((shape.requests * shape.pieces) as usize, shape.message as usize);
+        let allocation = Allocation::new(pieces * len).iova(shape.iova);
         let mut region = pd.allocate(allocation, Access::LOCAL_WRITE)?;
-        let buffers = (0..pieces).map(|at| region.buffer(at * MESSAGE..(at + 1) * MESSAGE));
+        let buffers = (0..pieces).map(|at| region.buffer(at * len..(at + 1) * len));
         let pool = P::new(buffers.collect::<Result<_, _>>()?, shape.pieces as usize);
 
         let mut queues = Queues::new(context, slots)?;
@@ -215,6 +215,12 @@ impl<'c, S: Syscalls, P: Pool<'c> + Send> Scripted for Ours<'c, S, P> {
                 match step.request {
                     Request::Write => sender.write(data, &remote, work).map_err(refused)?,
                     Request::Read => sender.read(data, &remote, work).map_err(refused)?,
+                    Request::Immediate => {
+                        sender.write_immediate(data, &remote, self.rkey, work).map_err(refused)?
+                    }
+                    Request::Add => {
+                        sender.fetch_and_add(data, &remote, 1, work).map_err(refused)?
+                    }
                     _ => sender.send(data, work).map_err(refused)?,
                 }
             }

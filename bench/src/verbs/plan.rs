@@ -25,6 +25,10 @@ pub(crate) enum Request {
     Datagram,
     /// A receive on a shared queue.
     Shared,
+    /// A write whose immediate data is the key.
+    Immediate,
+    /// An atomic addition of 1.
+    Add,
 }
 
 /// The queues and the memory of a contender.
@@ -131,7 +135,7 @@ impl Plan<'_> {
         let shape = Shape {
             requests: self.round as u32,
             depth: (self.round.div_ceil(self.qps) + 8) as u32,
-            message: MESSAGE as u32,
+            message: if self.requests == [Request::Add] { u64::BITS / 8 } else { MESSAGE as u32 },
             inline_limit: self.inline as u32,
             pieces: self.pieces as u32,
             qps: self.qps as u32,

@@ -27,12 +27,14 @@ const fn inline(bytes: usize) -> Plan<'static> {
 }
 
 pub(crate) const CASES: &[Case] = {
-    use Request::{Datagram, Inline, Read, Send, Shared, Write};
+    use Request::{Add, Datagram, Immediate, Inline, Read, Send, Shared, Write};
     &[
         Case("wide.qps.1", WRITES),
         Case("wide.qps.64", Plan { qps: 64, ..WRITES }),
         Case("wide.qps.4096", Plan { qps: 4096, ..WRITES }),
         Case("wide.mixed", Plan { requests: &[Write, Send, Read, Inline], inline: 16, ..WRITES }),
+        Case("wide.immediate", Plan { requests: &[Immediate], ..WRITES }),
+        Case("wide.atomic", Plan { requests: &[Add], ..WRITES }),
         Case("wide.sges.2", Plan { pieces: 2, ..WRITES }),
         Case("wide.sges.4", Plan { pieces: 4, ..WRITES }),
         Case("wide.sges.16", Plan { pieces: 16, ..WRITES }),

@@ -55,7 +55,7 @@ impl Bench {
         publish::write(&rows).map(|()| 0)
     }
 
-    /// Takes one sample of each case, from the build that the tests use.
+    /// Takes one sample of each case, from the build that the tests use. Its times mean nothing.
     pub(crate) fn check() -> Result<()> {
         let program = Self::build("dev")?;
         let samples = Some(NonZeroUsize::MIN);
@@ -63,7 +63,7 @@ impl Bench {
         let in_guest =
             Self { samples, guest: true, filter: Some("open".into()), ..Self::default() };
         for part in [Self { samples, ..Self::default() }, in_guest] {
-            ensure!(part.execute(&program, &mut io::stdout())? == 0, "a benchmark failed");
+            ensure!(part.execute(&program, &mut io::sink())? == 0, "a benchmark failed");
         }
         Ok(())
     }
