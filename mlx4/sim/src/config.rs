@@ -118,6 +118,12 @@ fn real_caps() -> DeviceCaps {
         | Features::COUNTERS
         | Features::EQE_64
         | Features::CQE_64;
+    let memory_features = MemoryFeatures::WINDOW_TYPE_2B
+        | MemoryFeatures::LOCAL_INVALIDATE
+        | MemoryFeatures::REMOTE_INVALIDATE
+        | MemoryFeatures::WINDOW_TYPE_2
+        | MemoryFeatures::RESERVED_LKEY
+        | MemoryFeatures::FAST_REGISTER;
     let mut caps = DeviceCaps {
         log_max_srq_size: 14,
         log_max_qp_size: 14,
@@ -141,7 +147,7 @@ fn real_caps() -> DeviceCaps {
             mtt: 8.into(),
             dmpt: 64.into(),
         },
-        memory_flags: MemoryFeatures::all().bits().into(),
+        memory_flags: memory_features.bits().into(),
         reserved_lkey: 0x8000.into(),
         max_icm_size: (1 << 52).into(),
         ..DeviceCaps::ZERO

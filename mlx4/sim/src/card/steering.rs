@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 
-use mlx4::hw::icm::HcaFlags;
+use mlx4::hw::icm::{HcaFlags, SteeringTable};
 use mlx4::hw::steering::{
     BLOCK_LOOPBACK, EthernetGroupKey, EthernetSpec, GroupHeader, GroupProtocol, InfinibandSpec,
     Ipv4Spec, PortSpec, RuleHeader, RuleKind, SpecHeader, SpecId,
@@ -186,6 +186,9 @@ impl<H: Host> Card<H> {
             Headers::Frame(frame) => frame,
         };
         let unicast = !frame.is_multicast();
+        if unicast && self.chip.hca.group_table.mode & SteeringTable::UNICAST == 0 {
+            return None;
+        }
         let mut key = EthernetGroupKey {
             port: port as u8 + 1,
             mac: frame.destination,

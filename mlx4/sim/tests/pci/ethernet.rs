@@ -3,10 +3,11 @@
 use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
 use mlx4::hw::command::Opcode;
 use mlx4::hw::cqe::{Cqe, PacketStatus, Syndrome};
-use mlx4::hw::icm::HcaFlags;
+use mlx4::hw::icm::{HcaFlags, InitHca, SteeringTable};
 use mlx4::hw::qp::Service;
 use mlx4::hw::steering::{
-    PortSpec, RssContext, RssFields, RuleHeader, RuleKind, SpecHeader, SpecId,
+    EthernetGroupKey, GroupHeader, GroupProtocol, PortSpec, RssContext, RssFields, RuleHeader,
+    RuleKind, SpecHeader, SpecId,
 };
 use mlx4::hw::wqe::{ControlFlags, ControlSegment, LsoHeader, SendOpcode};
 use mlx4_sim::{Config, Execution};
@@ -37,6 +38,12 @@ impl Cable {
     fn new() -> Self {
         let mut hca = layout();
         hca.set_hca_flags(HcaFlags::FLOW_STEERING);
+        let mut cable = Self::unsteered(hca);
+        attach(&mut cable.rig, RuleKind::AllDefault, &cable.receiver, &[]);
+        cable
+    }
+
+    fn unsteered(hca: InitHca) -> Self {
         let mut rig = Rig::new(Execution::AtDoorbell);
         let [(sender, outbox), (receiver, inbox)] = [(); 2].map(|()| {
             rig.add_open_card(Config::default().ethernet(), hca);
@@ -44,7 +51,6 @@ impl Cable {
             rig.start(&qp);
             (qp, rig.region())
         });
-        attach(&mut rig, RuleKind::AllDefault, &receiver, &[]);
         Self { rig, sender, outbox, receiver, inbox }
     }
 
@@ -162,6 +168,27 @@ fn a_rule_takes_its_frames_from_the_default_queue_until_it_is_detached() {
     cable.rig.command(Opcode::DetachFlow, 0, 0, rule).unwrap();
     cable.carry(ControlSegment::ZERO, &frame_to_port(80, &[]));
     assert_eq!(cable.rig.poll(&mut web), None);
+}
+
+#[test]
+fn the_group_table_steers_unicast_frames_only_if_the_driver_turns_that_on() {
+    for (mode, arrives) in [(0, false), (SteeringTable::UNICAST, true)] {
+        let mut hca = layout();
+        hca.group_table.mode = mode;
+        let mut cable = Cable::unsteered(hca);
+        let mut key = EthernetGroupKey { port: 1, mac: MACS[1], ..EthernetGroupKey::ZERO };
+        key.set_is_unicast(true);
+        let mut header = GroupHeader { key: zerocopy::transmute!(key), ..GroupHeader::ZERO };
+        header.set_protocol(GroupProtocol::Ethernet as u8);
+        header.set_members(1);
+        let entry = [header.as_bytes(), &cable.receiver.number.to_be_bytes()].concat();
+        let slot = cable.rig.send(Opcode::MgidHash, 0, 0, &key).unwrap() as u32;
+        cable.rig.send(Opcode::WriteMcg, 0, slot, entry.as_slice()).unwrap();
+
+        cable.rig.receive(&mut cable.receiver, cable.inbox.at(0, 2048));
+        cable.send(SendOpcode::Send, ControlSegment::ZERO, &[], &frame_to_port(80, &[]));
+        assert_eq!(cable.rig.poll(&mut cable.receiver).is_some(), arrives);
+    }
 }
 
 /// The key and the hashes are those of Microsoft's RSS verification suite.
