@@ -54,6 +54,11 @@ impl QpControl {
         }
     }
 
+    /// The [id](Context::id) of its context.
+    pub fn context_id(&self) -> usize {
+        self.context
+    }
+
     /// Its handle within the open file.
     pub fn handle(&self) -> u32 {
         self.handle

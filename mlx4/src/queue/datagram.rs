@@ -4,7 +4,7 @@ use uverbs::sys::Syscalls;
 use uverbs::{ConnectOptions, Endpoint, Error, Gid, LinkLayer, Path, PostError, Rejected, Work};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::send::Operation;
+use super::send::{Operation, Prepared};
 use super::{Completion, Datagram, Payload, Qp, Queues, Sender};
 use crate::hw::cqe::Cqe;
 use crate::hw::qp::RATE_OFFSET;
@@ -42,8 +42,8 @@ impl Destination {
     }
 
     #[inline(always)]
-    fn operation(&self, opcode: SendOpcode) -> Operation<DatagramSegment> {
-        Operation { max_len: self.mtu.into(), ..Operation::new(opcode, self.segment) }
+    fn operation(&self, opcode: SendOpcode) -> Operation<Prepared<'_, DatagramSegment>> {
+        Operation { max_len: self.mtu.into(), ..Operation::new(opcode, Prepared(&self.segment)) }
     }
 }
 

@@ -6,6 +6,7 @@ use core::marker::PhantomData;
 use uverbs::Subject;
 
 use super::Reliable;
+use super::table::Key;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Handle {
@@ -34,7 +35,7 @@ macro_rules! handles {
             /// The queue that an event is about, if it is about one of this kind.
             pub fn of(subject: Subject) -> Option<Self> {
                 let Subject::$subject(tag) = subject else { return None };
-                Some(Self(Handle::from_tag(tag)))
+                Some(Key::new(Handle::from_tag(tag)))
             }
         })?
     )*};

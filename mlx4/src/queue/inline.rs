@@ -50,7 +50,9 @@ impl<'c> Payload<'c> for Inline<'_> {
         // SAFETY: the data is no longer than the WQE's `capacity`, which counts these same pieces.
         unsafe {
             if self.0.len().wrapping_sub(1) < PIECE - offset % CHUNK {
-                place_last(wqe, offset, self.0)
+                let size = place_last(wqe, offset, self.0);
+                core::hint::assert_unchecked(size > offset && size <= (offset / CHUNK + 1) * CHUNK);
+                size
             } else {
                 core::hint::cold_path();
                 place_many(wqe, offset, self.0)

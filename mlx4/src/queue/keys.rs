@@ -103,7 +103,7 @@ impl<'c, S: Syscalls, T: Requester> Sender<'_, 'c, S, T> {
         work: impl Into<Work>,
     ) -> Result<RemoteRegion, Rejected<Buffer<'c>, PostError>> {
         let (grant, len) = (grant.into(), buffer.len() as u64);
-        let checked = (window.check_context(self.context))
+        let checked = (window.check_context(self.pair.context))
             .and_then(|()| self.check_room())
             .and_then(|()| window.check_bind(len, Some(&buffer), grant));
         if let Err(error) = checked {
@@ -131,7 +131,7 @@ impl<'c, S: Syscalls, T: Requester> Sender<'_, 'c, S, T> {
         work: impl Into<Work>,
     ) -> Result<RemoteRegion, PostError> {
         let grant = grant.into();
-        window.check_context(self.context)?;
+        window.check_context(self.pair.context)?;
         window.check_bind(len, None, grant)?;
         self.check_room()?;
         let (segment, remote) = binding(window, RemoteRegion::new(iova, len, lkey), grant);
@@ -146,7 +146,7 @@ impl<'c, S: Syscalls, T: Requester> Sender<'_, 'c, S, T> {
         window: &mut Window<'_, S>,
         work: impl Into<Work>,
     ) -> Result<(), PostError> {
-        window.check_context(self.context)?;
+        window.check_context(self.pair.context)?;
         self.check_room()?;
         match window.kind() {
             WindowType::One => {
@@ -169,7 +169,7 @@ impl<'c, S: Syscalls, T: Requester> Sender<'_, 'c, S, T> {
         region: &mut FastRegion<'_, S>,
         work: impl Into<Work>,
     ) -> Result<(), PostError> {
-        let FastRegistration { remote, access, list } = region.registration(self.context)?;
+        let FastRegistration { remote, access, list } = region.registration(self.pair.context)?;
         self.check_room()?;
         let segment = FastRegisterSegment {
             access: (rights(access) | WqeAccess::LOCAL_READ).bits().into(),
@@ -191,7 +191,7 @@ impl<'c, S: Syscalls, T: Requester> Sender<'_, 'c, S, T> {
         region: &mut FastRegion<'_, S>,
         work: impl Into<Work>,
     ) -> Result<(), PostError> {
-        let segment = invalidation(region.invalidation(self.context)?);
+        let segment = invalidation(region.invalidation(self.pair.context)?);
         self.check_room()?;
         self.change_key(SendOpcode::LocalInvalidate, segment, None, work.into(), region.posted());
         Ok(())

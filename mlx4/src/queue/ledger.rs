@@ -261,12 +261,6 @@ impl Ledger {
         wqe_index.wrapping_sub(self.tail as u16).into()
     }
 
-    /// Whether the index of an outstanding request ends in these 16 bits.
-    #[inline(always)]
-    pub(super) fn is_outstanding(&self, wqe_index: u16) -> bool {
-        self.requests_before(wqe_index) < self.outstanding()
-    }
-
     #[inline(always)]
     pub(super) fn has_notes(&self) -> bool {
         self.outstanding_notes != 0
@@ -422,11 +416,8 @@ impl Ledger {
     pub(super) unsafe fn stamp_oldest(&mut self) {
         if self.has_long_wqes {
             let wqe = self.ring.slot(self.tail);
-            // SAFETY: the card only reads the ring, so the size is the one that was posted.
-            unsafe {
-                let size = usize::from(wqe.cast::<ControlSegment>().as_ref().size()) * SIZE_UNIT;
-                stamp(wqe, size.saturating_sub(1) / CHUNK);
-            }
+            // SAFETY: the caller's contract.
+            unsafe { stamp(wqe, size_of_wqe(wqe).saturating_sub(1) / CHUNK) };
         }
     }
 
@@ -451,6 +442,17 @@ impl Ledger {
             buffer.into_iter().for_each(|buffer| returned(id, buffer));
         }
     }
+}
+
+/// The size that a send WQE was posted with. The card only reads the ring, so it can be trusted.
+///
+/// # Safety
+///
+/// A WQE was posted at `wqe`.
+#[inline(always)]
+pub(super) unsafe fn size_of_wqe(wqe: NonNull<u8>) -> usize {
+    // SAFETY: the caller's contract.
+    usize::from(unsafe { wqe.cast::<ControlSegment>().as_ref() }.size()) * SIZE_UNIT
 }
 
 /// Marks chunks after a send WQE's first as unwritten, so that the card will not trust a prefetch.

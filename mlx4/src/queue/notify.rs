@@ -7,6 +7,7 @@ use uverbs::sys::Syscalls;
 use uverbs::{Error, PostError};
 
 use super::handle::Handle;
+use super::table::Key;
 use super::{Cq, Queues};
 use crate::hw::uar::{Arm, CqDoorbell};
 
@@ -41,7 +42,7 @@ impl<S: Syscalls> Queues<'_, S> {
         // SAFETY: the channel is open until this owner is dropped.
         let event = unsafe { self.context.read_event(channel, timeout) }?;
         let Some(CompletionEvent { cq_handle }) = event else { return Ok(None) };
-        let cq = Cq(Handle::from_tag(cq_handle));
+        let cq = <Cq as Key>::new(Handle::from_tag(cq_handle));
         // Destroying a queue withdraws its events, so this one exists.
         let queue = self.table.get_mut(cq).ok_or(Error::WildReply("completion event"))?;
         queue.sequence = queue.sequence.map(|sequence| sequence.wrapping_add(1));

@@ -115,8 +115,13 @@ unsafe fn retire<'c, const UNUSUAL: bool>(
     unsafe {
         if cqe.is_send() {
             let queue = &mut pair.send;
-            if is_ours(queue) && queue.is_outstanding(cqe.wqe_index.get()) {
-                return Some(retire_send::<UNUSUAL>(queue, cqe));
+            let earlier = queue.requests_before(cqe.wqe_index.get());
+            if is_ours(queue) && earlier < queue.outstanding() {
+                // Apart, so that the usual case is compiled without the loop.
+                return Some(match earlier {
+                    0 => retire_send::<UNUSUAL>(queue, cqe, 0),
+                    _ => retire_send::<UNUSUAL>(queue, cqe, earlier),
+                });
             }
         } else if is_ours(&pair.receive) && pair.receive.outstanding() != 0 {
             return Some(retire_receive(&mut pair.receive, cqe));
@@ -171,15 +176,18 @@ pub(super) fn spurious<'c>() -> (Part, Entry<'c>) {
     (Part::Spurious, Entry { id: 0, buffer: None })
 }
 
-/// The next thing that a send CQE releases: it also retires every request before its own.
+/// The next thing that a send CQE releases: it also retires the `earlier` requests before its own.
 ///
 /// # Safety
 ///
 /// The card wrote `cqe` for an outstanding request of this queue, which has no notes unless
 /// `UNUSUAL`. See [`Ledger`].
 #[inline(always)]
-unsafe fn retire_send<'c, const UNUSUAL: bool>(queue: &mut Ledger, cqe: &Cqe) -> (Part, Entry<'c>) {
-    let mut earlier = queue.requests_before(cqe.wqe_index.get());
+unsafe fn retire_send<'c, const UNUSUAL: bool>(
+    queue: &mut Ledger,
+    cqe: &Cqe,
+    mut earlier: u32,
+) -> (Part, Entry<'c>) {
     loop {
         // SAFETY: the oldest request is outstanding, and no later than the one that the card reports.
         unsafe {

@@ -20,12 +20,16 @@ pub(super) struct QueuePair {
     pub(super) number: u32,
     /// What rings its doorbell, big-endian.
     pub(super) doorbell: u32,
+    /// The [id](uverbs::Context::id) of its context.
+    pub(super) context: usize,
     pub(super) send: Ledger,
     pub(super) inline: u32,
     /// The big-endian head of the receive queue. The card reads it only if there is such a queue.
     pub(super) record: NonNull<u32>,
     pub(super) receive: Ledger,
     pub(super) shared: Option<Srq>,
+    /// XRC only: the number of the shared receive queue that the current sender's requests go to.
+    pub(super) remote_srq: Option<u32>,
     /// The rings, and after them, on pages that the card is not given, the ledgers.
     pub(super) pages: Option<Pages>,
     pub(super) control: QpControl,
@@ -58,11 +62,13 @@ impl QueuePair {
         Self {
             number: control.number(),
             doorbell: uar::send_doorbell(control.number()).to_be(),
+            context: control.context_id(),
             send: Ledger::ABSENT,
             inline: 0,
             record,
             receive: Ledger::ABSENT,
             shared: None,
+            remote_srq: None,
             pages: None,
             control,
             limits: QpLimits::NONE,

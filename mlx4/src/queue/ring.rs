@@ -58,7 +58,7 @@ impl Ring {
     }
 }
 
-/// Stores `segments` at `at`, in order, eight bytes at a time.
+/// Stores `segments` at `at`, eight bytes at a time. Left to itself, the compiler stores each field.
 ///
 /// # Safety
 ///

@@ -1,6 +1,7 @@
 //! Posting to a send queue.
 
 use core::marker::PhantomData;
+use core::ptr::NonNull;
 
 use uverbs::sys::{Registers, Syscalls};
 use uverbs::{PostError, QpType, Rejected, Work};
@@ -12,7 +13,7 @@ use super::payload::{Bounds, Payload, Use};
 use super::qp::QueuePair;
 use super::{Qp, Queues, Reliable, Transport, ring};
 use crate::hw::U32;
-use crate::hw::wqe::{CHUNK, ControlFlags, ControlSegment, SIZE_UNIT, SendOpcode};
+use crate::hw::wqe::{CHUNK, ControlFlags, ControlSegment, MAX_SEND_SIZE, SIZE_UNIT, SendOpcode};
 
 /// Posts requests on one queue pair, and rings its doorbell once, when it is dropped.
 ///
@@ -23,20 +24,16 @@ use crate::hw::wqe::{CHUNK, ControlFlags, ControlSegment, SIZE_UNIT, SendOpcode}
 pub struct Sender<'q, 'c, S: Syscalls, T = Reliable> {
     pub(super) pair: &'q mut QueuePair,
     doorbell: &'q mut Doorbell<S::Registers>,
-    pub(super) context: usize,
     pending: Pending,
-    /// XRC only: the number of the shared receive queue that requests go to.
-    pub(super) remote_srq: Option<u32>,
     owner: PhantomData<(&'q mut Queues<'c, S>, T)>,
 }
 
-/// How the card is to learn of the new WQEs: by BlueFlame if this is the size of the only one.
+/// How the card is to learn of the new WQEs.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Pending(usize);
-
-impl Pending {
-    const NOTHING: Self = Self(0);
-    const DOORBELL: Self = Self(1);
+enum Pending {
+    Nothing,
+    Doorbell,
+    BlueFlame,
 }
 
 /// The parts of a request that its opcode decides.
@@ -51,6 +48,39 @@ pub(super) struct Operation<H> {
     pub(super) usage: Use,
     /// The most bytes that the other side takes or gives.
     pub(super) max_len: u64,
+}
+
+/// The segments of an [`Operation`]: made for it, or [`Prepared`] long before.
+pub(super) trait Segments {
+    const LEN: usize;
+
+    /// # Safety
+    ///
+    /// As for [`ring::store`].
+    unsafe fn place(&self, at: NonNull<u8>);
+}
+
+impl<T: IntoBytes + Immutable> Segments for T {
+    const LEN: usize = size_of::<T>();
+
+    #[inline(always)]
+    unsafe fn place(&self, at: NonNull<u8>) {
+        // SAFETY: the caller's contract.
+        unsafe { ring::store(at, self) };
+    }
+}
+
+/// Segments that are copied whole from where they are kept.
+pub(super) struct Prepared<'a, T>(pub(super) &'a T);
+
+impl<T: IntoBytes + Immutable> Segments for Prepared<'_, T> {
+    const LEN: usize = size_of::<T>();
+
+    #[inline(always)]
+    unsafe fn place(&self, at: NonNull<u8>) {
+        // SAFETY: the caller's contract.
+        unsafe { at.as_ptr().copy_from_nonoverlapping(self.0.as_bytes().as_ptr(), Self::LEN) };
+    }
 }
 
 impl<H> Operation<H> {
@@ -69,14 +99,15 @@ impl<'c, S: Syscalls> Queues<'c, S> {
     ///
     /// [`PostError::StaleHandle`].
     #[inline(always)]
-    pub fn sender<T>(&mut self, qp: Qp<T>) -> Result<Sender<'_, 'c, S, T>, PostError> {
+    pub fn sender<T: Transport>(&mut self, qp: Qp<T>) -> Result<Sender<'_, 'c, S, T>, PostError> {
         let pair = self.table.get_mut(qp.id()).ok_or(PostError::StaleHandle)?;
+        if T::TYPE == QpType::XrcSend {
+            pair.remote_srq = None;
+        }
         Ok(Sender {
             pair,
             doorbell: &mut self.doorbell,
-            context: self.context.id(),
-            pending: Pending::NOTHING,
-            remote_srq: None,
+            pending: Pending::Nothing,
             owner: PhantomData,
         })
     }
@@ -91,21 +122,21 @@ impl<'c, S: Syscalls, T: Transport> Sender<'_, 'c, S, T> {
 
     #[inline(always)]
     pub(super) fn check_room(&self) -> Result<(), PostError> {
-        if T::TYPE == QpType::XrcSend && self.remote_srq.is_none() {
+        if T::TYPE == QpType::XrcSend && self.pair.remote_srq.is_none() {
             return Err(PostError::NoTarget);
         }
         if self.room() == 0 { Err(self.pair.why_no_send()) } else { Ok(()) }
     }
 
     #[inline(always)]
-    pub(super) fn post<H: IntoBytes + Immutable, P: Payload<'c>>(
+    pub(super) fn post<H: Segments, P: Payload<'c>>(
         &mut self,
         operation: Operation<H>,
         data: P,
         mut work: Work,
     ) -> Result<(), Rejected<P, PostError>> {
         // Only the first chunk is covered by the owner bit, and every slot has that much.
-        const { assert!(size_of::<ControlSegment>() + size_of::<H>() <= CHUNK) };
+        const { assert!(size_of::<ControlSegment>() + H::LEN <= CHUNK) };
         if let Err(error) = self.admit(&operation, &data, &mut work) {
             core::hint::cold_path();
             return Err(Rejected { error, value: data });
@@ -116,19 +147,20 @@ impl<'c, S: Syscalls, T: Transport> Sender<'_, 'c, S, T> {
         unsafe {
             let vacancy = self.pair.send.vacancy();
             let wqe = vacancy.wqe;
-            ring::store(wqe.add(size_of::<ControlSegment>()), &operation.segments);
-            let size = data.place(wqe, size_of::<ControlSegment>() + size_of::<H>());
+            operation.segments.place(wqe.add(size_of::<ControlSegment>()));
+            let size = data.place(wqe, size_of::<ControlSegment>() + H::LEN);
             self.pair.send.push(vacancy, work.id, data.into_buffers(), size);
             let owner_opcode = self.pair.send.owner() | operation.opcode as u32;
+            core::hint::assert_unchecked(size <= MAX_SEND_SIZE);
             let mut control = control_segment(owner_opcode, size, work, &operation);
             if T::TYPE == QpType::XrcSend {
-                control.set_remote_srqn(self.remote_srq.unwrap_or(0));
+                control.set_remote_srqn(self.pair.remote_srq.unwrap_or(0));
             }
             ring::publish(wqe, &control);
             let alone =
-                core::mem::replace(&mut self.pending, Pending::DOORBELL) == Pending::NOTHING;
+                core::mem::replace(&mut self.pending, Pending::Doorbell) == Pending::Nothing;
             if self_contained && alone && self.doorbell.blueflame_takes(size) {
-                self.pending = Pending(size);
+                self.pending = Pending::BlueFlame;
             }
         }
         Ok(())
@@ -145,7 +177,7 @@ impl<'c, S: Syscalls, T: Transport> Sender<'_, 'c, S, T> {
             self.check_room()?;
         }
         let bounds = Bounds {
-            context: self.context,
+            context: self.pair.context,
             pieces: self.pair.send.pieces,
             inline: self.pair.inline,
         };
@@ -173,9 +205,9 @@ impl<S: Syscalls, T> Drop for Sender<'_, '_, S, T> {
         // SAFETY: the queue pair is this owner's, and `pending` describes its new WQEs.
         unsafe {
             match self.pending {
-                Pending::DOORBELL => self.doorbell.ring(self.pair.doorbell),
-                Pending::NOTHING => {}
-                Pending(size) => blueflame_newest(self.doorbell, self.pair, size),
+                Pending::Doorbell => self.doorbell.ring(self.pair.doorbell),
+                Pending::Nothing => {}
+                Pending::BlueFlame => blueflame_newest(self.doorbell, self.pair),
             }
         }
     }
@@ -185,14 +217,11 @@ impl<S: Syscalls, T> Drop for Sender<'_, '_, S, T> {
 ///
 /// As for [`Doorbell::blueflame`], of the queue pair's newest WQE.
 #[inline(never)]
-unsafe fn blueflame_newest<R: Registers>(
-    doorbell: &mut Doorbell<R>,
-    pair: &QueuePair,
-    size: usize,
-) {
+unsafe fn blueflame_newest<R: Registers>(doorbell: &mut Doorbell<R>, pair: &QueuePair) {
     let index = pair.send.head.wrapping_sub(1);
+    let wqe = pair.send.ring.slot(index);
     // SAFETY: the caller's contract.
-    unsafe { doorbell.blueflame(pair.send.ring.slot(index), size, pair.number, index) };
+    unsafe { doorbell.blueflame(wqe, ledger::size_of_wqe(wqe), pair.number, index) };
 }
 
 #[inline(always)]
@@ -208,7 +237,7 @@ fn control_segment<H>(
     let fence = if work.fenced { ControlSegment::FENCE } else { 0 };
     ControlSegment {
         owner_opcode: U32::new(owner_opcode),
-        qpn_size: U32::new((size / SIZE_UNIT) as u32 | fence),
+        qpn_size: U32::new(u32::from((size / SIZE_UNIT) as u8) | fence),
         flags: U32::new((flags | operation.flags).bits()),
         immediate: U32::new(operation.immediate),
     }

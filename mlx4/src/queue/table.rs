@@ -20,6 +20,10 @@ use super::{Cq, QpId, Srq, XrcDomain};
 /// Ends a chain. No table is that large, so looking it up finds nothing.
 const END: u32 = u32::MAX;
 
+/// The low bits of a generation tell the kind of its handle, or are zero in a vacant slot. So a slot
+/// whose generation matches a handle holds a value of that kind.
+const KINDS: u32 = 8;
+
 /// Shared by all owners, so that none takes another's handle for its own.
 static NEXT_GENERATION: AtomicU32 = AtomicU32::new(0);
 
@@ -45,6 +49,7 @@ pub struct QueueSlot {
 pub(super) trait Key: Copy {
     type Value;
 
+    /// The only way to make one, so that it has its kind.
     fn new(handle: Handle) -> Self;
     fn handle(self) -> Handle;
     fn wrap(value: Self::Value) -> Queue;
@@ -54,7 +59,7 @@ pub(super) trait Key: Copy {
 }
 
 macro_rules! contents {
-    ($($key:ident => $value:ident,)*) => {
+    ($($key:ident => $value:ident = $kind:literal,)*) => {
         #[allow(clippy::large_enum_variant, reason = "there is no heap to box a variant in")]
         #[repr(u8)]
         pub(super) enum Queue {
@@ -67,7 +72,7 @@ macro_rules! contents {
 
             #[inline(always)]
             fn new(handle: Handle) -> Self {
-                Self(handle)
+                Self(Handle { generation: handle.generation & !(KINDS - 1) | $kind, ..handle })
             }
 
             #[inline(always)]
@@ -97,11 +102,11 @@ macro_rules! contents {
 }
 
 contents! {
-    Cq => CompletionQueue,
-    QpId => QueuePair,
-    Srq => SharedQueue,
-    XrcDomain => Domain,
-    MembershipId => Membership,
+    Cq => CompletionQueue = 1,
+    QpId => QueuePair = 2,
+    Srq => SharedQueue = 3,
+    XrcDomain => Domain = 4,
+    MembershipId => Membership = 5,
 }
 
 // SAFETY: its pointers lead to pages that only the slot's owner uses, from whichever thread it is on.
@@ -191,13 +196,17 @@ impl<'c> Table<'c> {
     #[inline(always)]
     pub(super) fn get<K: Key>(&self, key: K) -> Option<&K::Value> {
         let slot = self.slot_ref(key.handle().index)?;
-        K::view((slot.generation == key.handle().generation).then_some(&slot.queue)?)
+        // SAFETY: see `KINDS`.
+        (slot.generation == key.handle().generation)
+            .then(|| unsafe { K::view(&slot.queue).unwrap_unchecked() })
     }
 
     #[inline(always)]
     pub(super) fn get_mut<K: Key>(&mut self, key: K) -> Option<&mut K::Value> {
         let slot = self.slot(key.handle().index)?;
-        K::view_mut((slot.generation == key.handle().generation).then_some(&mut slot.queue)?)
+        // SAFETY: see `KINDS`.
+        (slot.generation == key.handle().generation)
+            .then(|| unsafe { K::view_mut(&mut slot.queue).unwrap_unchecked() })
     }
 
     /// [`get`](Self::get), for the control path.
@@ -230,7 +239,7 @@ impl<'c> Table<'c> {
         if self.in_use == self.slots.len() {
             return Err(Error::TableFull { capacity: self.slots.len() });
         }
-        let generation = NEXT_GENERATION.fetch_add(1, Ordering::Relaxed);
+        let generation = NEXT_GENERATION.fetch_add(KINDS, Ordering::Relaxed);
         Ok(Vacancy(Handle { index: self.first_vacant, generation }))
     }
 
@@ -245,14 +254,15 @@ impl<'c> Table<'c> {
         number: u32,
         value: K::Value,
     ) -> K {
+        let key = K::new(handle);
         let next = self.bucket(number).map_or(END, |first| mem::replace(first, handle.index));
         if let Some(slot) = self.slot(handle.index) {
             (slot.generation, slot.number, slot.queue) =
-                (handle.generation, number, K::wrap(value));
+                (key.handle().generation, number, K::wrap(value));
             self.first_vacant = mem::replace(&mut slot.next, next);
             self.in_use += 1;
         }
-        K::new(handle)
+        key
     }
 
     pub(super) fn remove<K: Key>(&mut self, key: K) -> Result<K::Value, Error> {
@@ -262,7 +272,7 @@ impl<'c> Table<'c> {
         let next = mem::replace(&mut self.first_vacant, index);
         self.in_use -= 1;
         let slot = self.slot(index).ok_or(Error::StaleHandle)?;
-        (slot.number, slot.next) = (END, next);
+        (slot.generation, slot.number, slot.next) = (0, END, next);
         K::unwrap(mem::replace(&mut slot.queue, Queue::Vacant)).ok_or(Error::StaleHandle)
     }
 
@@ -284,7 +294,9 @@ impl<'c> Table<'c> {
     /// The rings of every queue that is left. The table is not used again.
     pub(super) fn take_rings(&mut self) -> impl Iterator<Item = Pages> {
         self.indices().filter_map(|index| {
-            match mem::replace(&mut self.slot(index)?.queue, Queue::Vacant) {
+            let slot = self.slot(index)?;
+            slot.generation = 0;
+            match mem::replace(&mut slot.queue, Queue::Vacant) {
                 Queue::CompletionQueue(queue) => Some(queue.pages),
                 Queue::QueuePair(pair) => pair.pages,
                 Queue::SharedQueue(queue) => Some(queue.pages),

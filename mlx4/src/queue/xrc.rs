@@ -138,7 +138,7 @@ impl<S: Syscalls> Sender<'_, '_, S, XrcSend> {
     /// one whose protection domain their remote keys are checked against.
     #[inline(always)]
     pub fn to(&mut self, srq_number: u32) -> &mut Self {
-        self.remote_srq = Some(srq_number & MASK_24);
+        self.pair.remote_srq = Some(srq_number & MASK_24);
         self
     }
 }
