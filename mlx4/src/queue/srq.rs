@@ -188,7 +188,9 @@ impl<'c, S: Syscalls> Queues<'c, S> {
         // SAFETY: the queue is this owner's.
         unsafe { self.context.destroy(&DestroySrq { srq_handle: queue.handle, reserved: 0 }) }?;
         let mut queue = self.table.remove(srq)?;
-        self.table.find(queue.cq)?.ring.purge(|cqe| xrc_key_in(cqe) == Some(xrc_key(queue.number)));
+        let cq = self.table.find_mut(queue.cq)?;
+        cq.ring.purge(|cqe| xrc_key_in(cqe) == Some(xrc_key(queue.number)));
+        cq.front = cq.ring.front();
         self.release_cq_room([(queue.cq, queue.config.depth)]);
         self.count_user(queue.config.xrc_domain, |domain| domain.users -= 1);
         // SAFETY: the card has let go, the pages are this backend's, and the hold is this context's.
