@@ -6,14 +6,16 @@ mod conformance;
 mod debian;
 mod guest;
 mod machine;
+mod package;
 mod test;
 mod unikernel;
 
 use std::ffi::OsString;
 use std::io;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Parser;
 
 use crate::bench::Bench;
@@ -41,6 +43,8 @@ enum Task {
         #[arg(long, default_value = "6.12")]
         kernel: Kernel,
     },
+    /// Package the crates, and run the README's example on them from outside the checkout
+    Package,
     /// Run a command of this machine in a Linux guest that has the card model attached
     Guest {
         #[command(flatten)]
@@ -58,11 +62,17 @@ impl Task {
             Self::Bench(bench) => bench.run(),
             Self::Unikernel(unikernel) => unikernel.run(),
             Self::Conformance { kernel } => conformance::run(kernel).map(|()| 0),
+            Self::Package => package::run().map(|()| 0),
             Self::Guest { guest, command } => {
                 guest.run(&command, &mut io::stdout(), &mut io::stderr())
             }
         }
     }
+}
+
+/// Where downloads are kept, for every checkout of this user.
+fn cache_directory() -> Result<PathBuf> {
+    Ok(dirs::cache_dir().context("no cache directory: set HOME")?.join("mlx4-xtask"))
 }
 
 fn main() -> ExitCode {

@@ -37,9 +37,9 @@ unsafe impl<S: Syscalls, const REREGISTERS: u32> Provider for Rxe<S, REREGISTERS
         Ok(Self(PhantomData))
     }
 
-    /// It makes every check before it changes anything.
-    fn survives_failed_rereg(&self, _: uverbs::Errno) -> bool {
-        true
+    /// It makes every check before it changes anything, and gives `EIO` only once it is removed.
+    fn survives_failed_rereg(&self, errno: uverbs::Errno) -> bool {
+        errno != uverbs::Errno::EIO
     }
 }
 

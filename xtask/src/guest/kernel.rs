@@ -46,7 +46,7 @@ impl Kernel {
 
     /// A directory that holds `vmlinux` and `root/lib/modules`. The first call fetches them.
     pub(super) fn directory(self) -> Result<PathBuf> {
-        let cache = dirs::cache_dir().context("no cache directory: set HOME")?.join("mlx4-xtask");
+        let cache = crate::cache_directory()?;
         let mut modules = DefaultHasher::new();
         MODULES.hash(&mut modules);
         let directory = cache.join(format!("linux-{}-{:016x}", self.series(), modules.finish()));

@@ -2,6 +2,7 @@
 tour=$1
 vfio_tests=$2
 linux_tests=$3
+devinfo=$4
 
 # The figures are those that real ConnectX-3 cards report.
 real_card_figures() {
@@ -33,6 +34,11 @@ ping_pong() {
     ! grep 'invalid data' /tmp/server
 }
 
+devinfo_advises() {
+    "$devinfo" | grep 'port 1: InfiniBand, Active' &&
+        setpriv --bounding-set -ipc_lock prlimit --memlock=65536 "$devinfo" | grep 'only 64 KiB.*ulimit -l'
+}
+
 # The runner imports every test module that it finds, which is slow on an emulated CPU.
 python_suite() (
     cd "$(mktemp -d)" || exit
@@ -46,5 +52,6 @@ check "ibv_devinfo" real_card_figures
 check "ibv_rc_pingpong" ping_pong
 check "rdma-core's MRTest and PDTest" python_suite
 check "mr_tour" "$tour" --device mlx4_0
+check "devinfo" devinfo_advises
 check "VFIO without an IOMMU" "$vfio_tests" --ignored without_an_iommu
 check "our crates" env DISPOSABLE_MACHINE=1 "$linux_tests" --include-ignored --test-threads=1

@@ -1,6 +1,7 @@
 //! `cargo xtask test`: every test of the project, tier by tier.
 
 mod differential;
+mod targets;
 
 use std::path::PathBuf;
 use std::time::Instant;
@@ -12,7 +13,7 @@ use clap::{Args, ValueEnum};
 use crate::bench::{self, Bench};
 use crate::guest::{self, Guest, Kernel};
 use crate::unikernel::{self, Unikernel};
-use crate::{cargo, conformance, debian};
+use crate::{cargo, conformance, debian, package};
 
 /// What the tests that compile C need.
 const HOST_PACKAGES: &[&str] = &["gcc", "libc6-dev", "libibverbs-dev", "linux-libc-dev"];
@@ -40,6 +41,10 @@ enum Tier {
     Ethernet,
     /// One sample of each benchmark, to see that they run and that their rings agree
     Bench,
+    /// The driver builds for x86-64 and Arm with no operating system
+    Targets,
+    /// `cargo xtask package`, and each feature alone
+    Package,
     /// `cargo xtask guest` itself
     Harness,
 }
@@ -53,6 +58,7 @@ impl Tier {
         let guest = Guest::default();
         match self {
             Self::Host | Self::Unikernel => None,
+            Self::Targets | Self::Package => None,
             Self::Linux6_12 => Some(Guest { rxe: true, ..guest }),
             Self::Linux6_1 => Some(Guest { kernel: Kernel::V6_1, rxe: true, cqe32: true, ..guest }),
             Self::Vfio => Some(Guest { vfio: true, cards: 2, ..guest }),
@@ -68,6 +74,8 @@ impl Tier {
             Self::Linux6_12 | Self::Linux6_1 | Self::Conformance => {
                 debian::require(conformance::PACKAGES)?
             }
+            Self::Targets => drop(targets::Core::fetch()?),
+            Self::Package => {}
             Self::Bench => debian::require(bench::PACKAGES)?,
             Self::Unikernel => debian::require(unikernel::PACKAGES)?,
             Self::Host | Self::Differential | Self::Vfio | Self::Ethernet | Self::Harness => {}
@@ -82,7 +90,7 @@ impl Tier {
                 cargo::run(&["run", "--example=zero_copy"])
             }
             Self::Linux6_12 | Self::Linux6_1 => {
-                self.in_guest(include_str!("linux.sh"), &["mr_tour", "vfio", "linux"])
+                self.in_guest(include_str!("linux.sh"), &["mr_tour", "vfio", "linux", "devinfo"])
             }
             Self::Differential => differential::run(),
             Self::Vfio => self.in_guest(include_str!("vfio.sh"), &["mr_tour", "vfio"]),
@@ -93,6 +101,8 @@ impl Tier {
             Self::Conformance => conformance::run(Kernel::V6_12),
             Self::Ethernet => self.in_guest(include_str!("mlx4_en.sh"), &[]),
             Self::Bench => Bench::check(),
+            Self::Targets => targets::run(),
+            Self::Package => package::run().and_then(|()| package::check_features()),
             Self::Harness => {
                 cargo::run(&["test", "--workspace", "--test=guest", "--", "--ignored"])
             }
