@@ -25,7 +25,7 @@ pub(crate) fn run() -> Result<()> {
     // The outside crate builds each package, so cargo need not do so as well.
     sh.change_dir(&root);
     let selection = LIBRARIES.map(|name| format!("--package={name}"));
-    cmd!(sh, "{CARGO} package --quiet --allow-dirty --no-verify {selection...}").run()?;
+    cmd!(sh, "{CARGO} package --quiet --allow-dirty --no-verify {selection...}").quiet().run()?;
 
     sh.change_dir(scratch.path());
     let mut patches = String::from("[patch.crates-io]\n");
