@@ -53,6 +53,8 @@ mod pool;
 mod port;
 mod provider;
 mod qp;
+#[doc(hidden)]
+pub mod show;
 pub mod sys;
 mod table;
 mod ticket;
@@ -96,4 +98,6 @@ mod manual {
     struct MemoryRegions;
     #[doc = include_str!("../docs/porting.md")]
     struct Porting;
+    #[doc = include_str!("../docs/misuse.md")]
+    struct Misuse;
 }

@@ -13,8 +13,6 @@ mod memory;
 mod netlink;
 mod queue;
 mod shared;
-#[doc(hidden)]
-pub mod show;
 
 pub use device::*;
 pub use event::*;

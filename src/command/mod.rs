@@ -10,8 +10,8 @@ use core::fmt;
 pub(crate) use encode::Channel;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::abi::show::Show;
 use crate::abi::{self, COMMAND_FLAG_EXTENDED};
+use crate::show::Show;
 
 /// Data that is nothing but its bytes.
 pub trait Plain: FromBytes + IntoBytes + Immutable + Copy + Send + Sync {}
@@ -68,8 +68,6 @@ pub struct QueryMrReply {
     pub length: u64,
     pub iova: u64,
 }
-
-crate::show_fields!(QueryMrReply { lkey, rkey, length, iova });
 
 /// The output attributes of `QUERY_MR` and their sizes, in the order of [`QueryMrReply`].
 const QUERY_MR_OUTPUTS: [(u16, usize); 4] = [
@@ -249,6 +247,11 @@ impl Verb {
     #[inline]
     pub fn number(self) -> Option<u32> {
         self.shape().map(|shape| shape.number)
+    }
+
+    /// The sizes of its provider-neutral request and reply in `write` framing.
+    pub fn sizes(self) -> Option<(usize, usize)> {
+        self.shape().map(|shape| (shape.request_len, shape.reply_len))
     }
 }
 

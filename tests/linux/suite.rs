@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use mlx4_conformance::{Case, Open, cases};
 use uverbs::command::Request;
 use uverbs::linux::{Linux, Options};
-use uverbs::sys::{Hook, Hooked, Operation};
+use uverbs::sys::{Hook, Hooked, Injector, Operation};
 use uverbs::{Errno, Fault};
 
 use crate::card::{CARD, MARK};
@@ -55,4 +55,25 @@ fn with_write_framing() {
 #[ignore = "needs the guest"]
 fn with_fork_marks() {
     run(cases(), &|| Linux::open_with(CARD, Options { partial_pages: true, ..MARK }));
+}
+
+/// The in-process sweep has every case. These add what only Linux has: descriptors and fork marks.
+#[test]
+#[ignore = "needs the guest"]
+fn each_call_fails_in_turn() {
+    let names =
+        ["bytes_move_both_ways", "replace_revokes_the_old_key", "a_message_fills_a_receive"];
+    let open = || Linux::open_with(CARD, Options { partial_pages: true, ..MARK });
+    let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+    let (faults, mut points) = (Injector::new(), 0);
+    for case in cases().filter(|case| names.iter().any(|name| case.name.ends_with(name))) {
+        case.run(&open).unwrap();
+        let before = descriptors();
+        points += faults.sweep(Errno::ENOMEM, |call| {
+            let outcome = case.survive(&open, &faults).map_err(|failure| failure.to_string());
+            assert_eq!((outcome, descriptors()), (Ok(()), before), "{}, call {call}", case.name);
+        });
+    }
+    println!("fault sweep: {points} points");
+    assert!(points > 100);
 }

@@ -45,7 +45,8 @@ struct Subject {
 
 impl Subject {
     fn new() -> Self {
-        let command_timeout = Duration::from_millis(1);
+        // The model answers at once, or never.
+        let command_timeout = Duration::ZERO;
         let profile = Profile { command_timeout, files: 8, ..Profile::SMALLEST };
         let card = open(&Options { profile, ..Options::default() });
         Self { idle: census(&card, 0), card }

@@ -10,7 +10,7 @@ use serde_json::{Deserializer, Value};
 pub(crate) const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
 /// A cargo command that runs in the workspace, wherever xtask was started.
-fn cargo(arguments: &[&str]) -> Command {
+pub(crate) fn cargo(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO"));
     command.current_dir(ROOT).args(arguments);
     command

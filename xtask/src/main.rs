@@ -7,6 +7,7 @@ mod debian;
 mod guest;
 mod machine;
 mod package;
+mod soak;
 mod test;
 mod unikernel;
 
@@ -21,6 +22,7 @@ use clap::Parser;
 use crate::bench::Bench;
 use crate::guest::{Guest, Kernel};
 use crate::machine::TimedOut;
+use crate::soak::Soak;
 use crate::test::Test;
 use crate::unikernel::Unikernel;
 
@@ -35,6 +37,8 @@ enum Task {
     Test(Test),
     /// Time the data path beside packaged peers
     Bench(Bench),
+    /// Run random traffic with registration churn and faults on the card model, checking every byte
+    Soak(Soak),
     /// Build the example that needs no operating system, and boot it with the card model attached
     Unikernel(Unikernel),
     /// Run rdma-core's Python suite on the card model, with InfiniBand and with Ethernet ports
@@ -58,7 +62,8 @@ enum Task {
 impl Task {
     fn run(self) -> Result<u8> {
         match self {
-            Self::Test(test) => Ok(test.run()),
+            Self::Test(test) => test.run(),
+            Self::Soak(soak) => soak.run().map(|()| 0),
             Self::Bench(bench) => bench.run(),
             Self::Unikernel(unikernel) => unikernel.run(),
             Self::Conformance { kernel } => conformance::run(kernel).map(|()| 0),

@@ -157,7 +157,8 @@ impl<'c, S: Syscalls> Queues<'c, S> {
     /// Memory for a ring and, on later pages that the card is not given, for its private part.
     /// Returns where that part starts.
     fn allocate_ring(&self, ring: usize, private: usize) -> Result<(Pages, usize), Error> {
-        let pinned = ring.next_multiple_of(self.context.backend().page_size());
+        let pinned = ring.checked_next_multiple_of(self.context.backend().page_size());
+        let pinned = pinned.ok_or(Error::WildReply("page size"))?;
         Ok((self.context.allocate_pages(&PageRequest::new(pinned + private))?, pinned))
     }
 

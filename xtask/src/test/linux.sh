@@ -3,6 +3,7 @@ tour=$1
 vfio_tests=$2
 linux_tests=$3
 devinfo=$4
+self_test=$5
 
 # The figures are those that real ConnectX-3 cards report.
 real_card_figures() {
@@ -53,5 +54,6 @@ check "ibv_rc_pingpong" ping_pong
 check "rdma-core's MRTest and PDTest" python_suite
 check "mr_tour" "$tour" --device mlx4_0
 check "devinfo" devinfo_advises
+check "self_test" "$self_test" --device mlx4_0
 check "VFIO without an IOMMU" "$vfio_tests" --ignored without_an_iommu
 check "our crates" env DISPOSABLE_MACHINE=1 "$linux_tests" --include-ignored --test-threads=1

@@ -1,9 +1,11 @@
 //! `cargo xtask test`: every test of the project, tier by tier.
 
 mod differential;
+mod soundness;
 mod targets;
 
 use std::path::PathBuf;
+use std::process::Command;
 use std::time::Instant;
 use std::{env, io};
 
@@ -12,6 +14,7 @@ use clap::{Args, ValueEnum};
 
 use crate::bench::{self, Bench};
 use crate::guest::{self, Guest, Kernel};
+use crate::soak::Soak;
 use crate::unikernel::{self, Unikernel};
 use crate::{cargo, conformance, debian, package};
 
@@ -23,6 +26,12 @@ const HOST_PACKAGES: &[&str] = &["gcc", "libc6-dev", "libibverbs-dev", "linux-li
 enum Tier {
     /// `cargo test`, with the model in-process
     Host,
+    /// The in-process tests again, under AddressSanitizer
+    Sanitizer,
+    /// A link that fails if the data path or a memory-region path can panic
+    NoPanic,
+    /// A few seconds of `cargo xtask soak`
+    Soak,
     /// Linux 6.12's driver on the model, and Soft-RoCE
     #[value(name = "linux-6.12")]
     Linux6_12,
@@ -59,6 +68,7 @@ impl Tier {
         match self {
             Self::Host | Self::Unikernel => None,
             Self::Targets | Self::Package => None,
+            Self::Sanitizer | Self::NoPanic | Self::Soak => None,
             Self::Linux6_12 => Some(Guest { rxe: true, ..guest }),
             Self::Linux6_1 => Some(Guest { kernel: Kernel::V6_1, rxe: true, cqe32: true, ..guest }),
             Self::Vfio => Some(Guest { vfio: true, cards: 2, ..guest }),
@@ -78,6 +88,7 @@ impl Tier {
             Self::Package => {}
             Self::Bench => debian::require(bench::PACKAGES)?,
             Self::Unikernel => debian::require(unikernel::PACKAGES)?,
+            Self::Sanitizer | Self::NoPanic | Self::Soak => {}
             Self::Host | Self::Differential | Self::Vfio | Self::Ethernet | Self::Harness => {}
         }
         self.guest().map_or(Ok(()), |guest| guest.prepare().map(drop))
@@ -89,9 +100,13 @@ impl Tier {
                 cargo::run(&["test", "--workspace", "--no-fail-fast"])?;
                 cargo::run(&["run", "--example=zero_copy"])
             }
-            Self::Linux6_12 | Self::Linux6_1 => {
-                self.in_guest(include_str!("linux.sh"), &["mr_tour", "vfio", "linux", "devinfo"])
-            }
+            Self::Linux6_12 | Self::Linux6_1 => self.in_guest(
+                include_str!("linux.sh"),
+                &["mr_tour", "vfio", "linux", "devinfo", "self_test"],
+            ),
+            Self::Sanitizer => soundness::sanitized(),
+            Self::NoPanic => soundness::panic_free(),
+            Self::Soak => Soak { seconds: 3, seed: 100 }.run(),
             Self::Differential => differential::run(),
             Self::Vfio => self.in_guest(include_str!("vfio.sh"), &["mr_tour", "vfio"]),
             Self::Unikernel => {
@@ -131,11 +146,22 @@ impl Tier {
 pub(crate) struct Test {
     /// The tiers to run [default: all]
     tiers: Vec<Tier>,
+    /// Test a real card instead, such as `mlx4_0` or `vfio:PCI_ADDRESS`, and print a report
+    #[arg(long, conflicts_with = "tiers")]
+    device: Option<String>,
 }
 
 impl Test {
-    /// Runs the tiers, sums them up and returns the exit status.
-    pub(crate) fn run(&self) -> u8 {
+    /// Returns the exit status.
+    pub(crate) fn run(&self) -> Result<u8> {
+        let Some(device) = &self.device else { return Ok(self.run_tiers()) };
+        let self_test = cargo::build(&["build", "--example=self_test"], "self_test")?;
+        let status = Command::new(self_test).arg(format!("--device={device}")).status()?;
+        Ok((!status.success()).into())
+    }
+
+    /// Runs the tiers and sums them up.
+    fn run_tiers(&self) -> u8 {
         let tiers = if self.tiers.is_empty() { Tier::value_variants() } else { &self.tiers };
         // Nobody reads the warning in CI, and whoever names a tier wants it run.
         let may_skip = self.tiers.is_empty() && !env::var("CI").is_ok_and(|ci| ci == "true");

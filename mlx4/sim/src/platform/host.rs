@@ -10,6 +10,7 @@ use mlx4::native::{BusRun, DmaRange};
 use mlx4::uverbs::Errno;
 use rustc_hash::FxHashMap;
 
+use super::Options;
 use crate::{DmaFault, Host};
 
 /// Added to an address to make its bus address, so that a CPU address given to the card faults.
@@ -23,6 +24,7 @@ const EXACT_BELOW: usize = 1 << 18;
 pub struct SimHost {
     page_size: usize,
     scattered: bool,
+    sandbox: Option<usize>,
     /// By the address of their first byte.
     allocations: BTreeMap<usize, Allocation>,
     /// By their bus address, in pages.
@@ -54,10 +56,11 @@ struct MappedPage {
 }
 
 impl SimHost {
-    pub(super) fn new(page_size: usize, scattered: bool) -> Self {
+    pub(super) fn new(&Options { page_size, scattered, sandbox, .. }: &Options) -> Self {
         Self {
             page_size,
             scattered,
+            sandbox,
             allocations: BTreeMap::new(),
             mapped: FxHashMap::default(),
             requests_until_refusal: None,
@@ -82,6 +85,9 @@ impl SimHost {
 
     pub(super) fn allocate(&mut self, layout: Layout, contiguous: bool) -> Option<NonNull<u8>> {
         self.admit_request().ok()?;
+        if self.sandbox.is_some_and(|limit| layout.size() > limit - self.allocated_bytes()) {
+            return None;
+        }
         // Asked for no alignment, the allocator hands out untouched pages and need not clear them.
         // Small blocks are exact instead, so that a sanitizer sees an access just past a ring.
         let padded = if (1..EXACT_BELOW).contains(&layout.size()) {
@@ -114,7 +120,7 @@ impl SimHost {
         self.admit_request()?;
         let is_ours = self.allocation_at(range.start).is_some_and(|(rest, _)| range.len <= rest);
         if !is_ours {
-            probe(range)?;
+            self.sandbox.map_or_else(|| probe(range), |_| Err(Errno::EFAULT))?;
         }
         for address in self.pages(range) {
             let unused = MappedPage { address, ranges: 0, writable_ranges: 0 };

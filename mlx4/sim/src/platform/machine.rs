@@ -50,9 +50,7 @@ impl SimPlatform {
         let page_size = options.page_size;
         assert!(page_size.is_power_of_two() && page_size >= 4096, "{page_size} is no page size");
         let machine = Self { fabric, card: 0, page_size };
-        let card = machine
-            .fabric()
-            .add_card(options.card.clone(), SimHost::new(page_size, options.scattered));
+        let card = machine.fabric().add_card(options.card.clone(), SimHost::new(options));
         Self { card, ..machine }
     }
 

@@ -28,6 +28,9 @@ pub struct Options {
     /// Whether no two neighbouring pages are neighbours on the bus, unless they were allocated as
     /// contiguous memory. Otherwise all memory is contiguous, as behind an IOMMU.
     pub scattered: bool,
+    /// `Some(bytes)`: the platform allocates at most that much, and maps no other memory for the
+    /// card. Then no address, however wild, lets the card harm the rest of the process.
+    pub sandbox: Option<usize>,
     /// What the driver makes room for.
     pub profile: Profile,
 }
@@ -39,6 +42,7 @@ impl Default for Options {
             execution: Execution::AtDoorbell,
             page_size: 4096,
             scattered: false,
+            sandbox: None,
             profile: Profile::DEFAULT,
         }
     }

@@ -4,6 +4,8 @@ use core::fmt;
 
 use zerocopy::{Immutable, IntoBytes, big_endian};
 
+use crate::command::QueryMrReply;
+
 /// A value as a trace shows it: numbers in hex, and a struct as its fields that are not zero.
 pub trait Show {
     fn show(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result;
@@ -49,9 +51,9 @@ pub fn show_struct(f: &mut fmt::Formatter<'_>, fields: &[(&str, &[u8], &dyn Show
 #[doc(hidden)]
 macro_rules! show_fields {
     ($name:ident { $($field:ident),* }) => {
-        impl $crate::abi::show::Show for $name {
+        impl $crate::show::Show for $name {
             fn show(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
-                $crate::abi::show::show_struct(f, &[$(
+                $crate::show::show_struct(f, &[$(
                     (stringify!($field), zerocopy::IntoBytes::as_bytes(&self.$field), &self.$field),
                 )*])
             }
@@ -60,8 +62,10 @@ macro_rules! show_fields {
         /// The fields that are not zero, in hex.
         impl core::fmt::Display for $name {
             fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
-                $crate::abi::show::Show::show(self, f)
+                $crate::show::Show::show(self, f)
             }
         }
     };
 }
+
+show_fields!(QueryMrReply { lkey, rkey, length, iova });
