@@ -24,8 +24,12 @@ pub(crate) fn require(packages: &[&str]) -> Result<()> {
     let apt = || cmd!(sh, "env {sudo...} env DEBIAN_FRONTEND=noninteractive apt-get -qq");
     // One unreachable third-party source fails the update, and need not stop the install.
     apt().arg("update").ignore_status().read()?;
-    apt().args(["install", "--yes", "--no-install-recommends"]).args(missing).read().with_context(
-        || format!("cannot install packages; as root, run: apt-get install {names}"),
-    )?;
-    Ok(())
+    let install = || apt().args(["install", "--yes", "--no-install-recommends"]).args(&missing);
+    let advice = || format!("cannot install packages; as root, run: apt-get install {names}");
+    // Such as a backported qemu-utils, which conflicts with the release's own QEMU.
+    let plan = install().arg("--simulate").read().with_context(advice)?;
+    for package in plan.lines().filter_map(|line| line.strip_prefix("Remv ")) {
+        eprintln!("warning: apt removes {package}, which conflicts with them");
+    }
+    install().read().map(drop).with_context(advice)
 }
