@@ -3,7 +3,7 @@
 //! Everything that a run reads or writes is a file without a name, and its processes die with
 //! their parent, so nothing is left behind however xtask ends.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
@@ -39,6 +39,13 @@ impl fmt::Display for TimedOut {
 }
 
 impl std::error::Error for TimedOut {}
+
+/// A command whose process is killed when the thread that starts it ends.
+pub(crate) fn dependent(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new("setpriv");
+    command.args(["--pdeathsig", "KILL"]).arg(program);
+    command
+}
 
 /// The major version of QEMU.
 pub(crate) fn qemu_version() -> Result<u32> {
@@ -127,11 +134,8 @@ impl Machine {
         timeout: Duration,
         mut pump: impl FnMut() -> io::Result<()>,
     ) -> Result<ExitStatus> {
-        let arguments = ["build", "--package=mlx4-sim", "--features=qemu", "--bin=mlx4-qemu"];
-        let model = cargo::build(&arguments, "mlx4-qemu")?;
-        let child = Command::new("setpriv")
-            .args(["--pdeathsig", "KILL"])
-            .arg(model)
+        let model = cargo::build_program(&["--package=mlx4-sim", "--features=qemu"], "mlx4-qemu")?;
+        let child = dependent(model)
             .args(&self.model)
             .args(["--", QEMU])
             .args(&self.qemu)

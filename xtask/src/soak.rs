@@ -22,7 +22,7 @@ pub(crate) struct Soak {
 impl Soak {
     pub(crate) fn run(&self) -> Result<()> {
         // Not a release build: overflow checks are part of the test.
-        let soak = cargo::build(&["build", "--package=stress"], "soak")?;
+        let soak = cargo::build_program(&["--package=stress"], "soak")?;
         let status =
             Command::new(soak).args([self.seconds, self.seed].map(|n| n.to_string())).status()?;
         ensure!(status.success(), "the soak failed");

@@ -95,8 +95,8 @@ fn a_violation_fails_a_command_that_succeeds() {
     // Stopping the card's DMA under a live driver makes its next firmware command break a rule.
     let script = r"
         printf '\002' | dd of=/sys/bus/pci/devices/0000:00:04.0/config bs=1 seek=4 2>/dev/null
-        ibv_devinfo >/dev/null 2>&1 &
-        sleep 2
+        read -r lid </sys/class/infiniband/mlx4_0/ports/1/lid &
+        sleep 1
         echo b >/proc/sysrq-trigger";
     assert_fails(&guest(&[], script).output().unwrap(), 125, "violation on card 0");
 }

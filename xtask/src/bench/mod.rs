@@ -43,7 +43,7 @@ pub(crate) struct Bench {
 impl Bench {
     /// Builds the benchmarks, runs them and returns their status.
     pub(crate) fn run(&self) -> Result<u8> {
-        let program = Self::build("release")?;
+        let program = Self::build()?;
         if !self.publish {
             return self.execute(&program, &mut io::stdout());
         }
@@ -57,7 +57,7 @@ impl Bench {
 
     /// Takes one sample of each case, from the build that the tests use. Its times mean nothing.
     pub(crate) fn check() -> Result<()> {
-        let program = Self::build("dev")?;
+        let program = cargo::build_tested(&["--features=bench/peers", "--bin=bench"], "bench")?;
         let samples = Some(NonZeroUsize::MIN);
         // The guest's other cases share their code with the host's, and would take a minute.
         let in_guest =
@@ -88,12 +88,11 @@ impl Bench {
         Ok(status.code().with_context(|| format!("the benchmark ended by {status}"))? as u8)
     }
 
-    fn build(profile: &str) -> Result<PathBuf> {
+    fn build() -> Result<PathBuf> {
         debian::require(PACKAGES)?;
-        let mut build = vec!["build", "--package=bench", "--features=peers", "--profile", profile];
+        let mut build = vec!["build", "--package=bench", "--features=peers", "--release"];
         // Cargo lets a variable that is already set win over this.
-        let ucx = if profile == "release" { newest_ucx()? } else { None };
-        let ucx = ucx.map(|prefix| format!("--config=env.UCX_PREFIX={}", json!(prefix)));
+        let ucx = newest_ucx()?.map(|prefix| format!("--config=env.UCX_PREFIX={}", json!(prefix)));
         build.extend(ucx.as_deref());
         cargo::build(&build, "bench")
     }

@@ -11,7 +11,7 @@ use crate::cargo;
 use crate::guest::Guest;
 
 pub(super) fn run() -> Result<()> {
-    let tests = cargo::build(&["test", "--workspace", "--no-run"], "native")?;
+    let tests = cargo::build_tested(&["--test=native"], "native")?;
     let only = |test| ["--ignored", "--nocapture", "--exact", test].map(OsStr::new);
     let log = NamedTempFile::new()?;
 

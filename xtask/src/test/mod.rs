@@ -1,12 +1,12 @@
 //! `cargo xtask test`: every test of the project, tier by tier.
 
 mod differential;
+mod parallel;
 mod soundness;
 mod targets;
 
 use std::path::PathBuf;
 use std::process::Command;
-use std::time::Instant;
 use std::{env, io};
 
 use anyhow::{Result, ensure};
@@ -97,8 +97,10 @@ impl Tier {
     fn run(self) -> Result<()> {
         match self {
             Self::Host => {
-                cargo::run(&["test", "--workspace", "--no-fail-fast"])?;
-                cargo::run(&["run", "--example=zero_copy"])
+                cargo::test(&["--no-fail-fast"])?;
+                let example = cargo::build_tested(&["--example=zero_copy"], "zero_copy")?;
+                ensure!(Command::new(example).status()?.success(), "the example zero_copy failed");
+                Ok(())
             }
             Self::Linux6_12 | Self::Linux6_1 => self.in_guest(
                 include_str!("linux.sh"),
@@ -118,9 +120,7 @@ impl Tier {
             Self::Bench => Bench::check(),
             Self::Targets => targets::run(),
             Self::Package => package::run().and_then(|()| package::check_features()),
-            Self::Harness => {
-                cargo::run(&["test", "--workspace", "--test=guest", "--", "--ignored"])
-            }
+            Self::Harness => cargo::test(&["--test=guest", "--", "--ignored"]),
         }
     }
 
@@ -130,8 +130,7 @@ impl Tier {
         let script = [include_str!("check.sh"), script, "exit $failed"].join("\n");
         let mut command = ["sh", "-c", &script, "checks"].map(PathBuf::from).to_vec();
         for program in programs {
-            // The host tier's selection, so that nothing is built again with other features.
-            command.push(cargo::build(&["test", "--workspace", "--no-run"], program)?);
+            command.push(cargo::build_tested(&["--tests", "--examples"], program)?);
         }
         let guest = self.guest().unwrap_or_default();
         let status = guest.run(&command, &mut io::stdout(), &mut io::stderr())?;
@@ -149,11 +148,17 @@ pub(crate) struct Test {
     /// Test a real card instead, such as `mlx4_0` or `vfio:PCI_ADDRESS`, and print a report
     #[arg(long, conflicts_with = "tiers")]
     device: Option<String>,
+    /// Only install and download what the tiers need
+    #[arg(long, conflicts_with = "device")]
+    prepare: bool,
 }
 
 impl Test {
     /// Returns the exit status.
     pub(crate) fn run(&self) -> Result<u8> {
+        if env::var_os(cargo::IN_TIER).is_some() {
+            return self.tiers.iter().try_for_each(|tier| tier.run()).map(|()| 0);
+        }
         let Some(device) = &self.device else { return Ok(self.run_tiers()) };
         let self_test = cargo::build(&["build", "--example=self_test"], "self_test")?;
         let status = Command::new(self_test).arg(format!("--device={device}")).status()?;
@@ -181,20 +186,31 @@ impl Test {
             eprintln!("warning: {error:#}");
         }
 
-        let mut failed = false;
-        let mut summary = String::new();
+        // One by one, since apt allows no more.
+        let mut verdicts = Vec::new();
+        let mut ready = Vec::new();
         for tier in tiers {
-            println!("\n==== {} ====", tier.name());
-            let start = Instant::now();
-            let (passes, verdict) = match tier.prepare().map(|()| tier.run()) {
-                Ok(Ok(())) => (true, format!("ok in {:.0?}", start.elapsed())),
-                Ok(Err(error)) => (false, format!("FAILED: {error:#}")),
-                Err(error) => (may_skip, format!("*** COULD NOT RUN *** {error:#}")),
-            };
-            failed |= !passes;
-            summary += &format!("{:<14}{verdict}\n", tier.name());
+            match tier.prepare() {
+                Ok(()) if self.prepare => verdicts.push((tier.name(), true, "ready".to_owned())),
+                Ok(()) => ready.push(tier.name()),
+                Err(error) => {
+                    verdicts.push((
+                        tier.name(),
+                        may_skip,
+                        format!("*** COULD NOT RUN *** {error:#}"),
+                    ));
+                }
+            }
         }
-        print!("\n==== summary ====\n{summary}");
-        failed.into()
+        verdicts.extend(parallel::run(&ready).into_iter().zip(ready).map(|(result, name)| {
+            match result {
+                Ok(took) => (name, true, format!("ok in {took:.0?}")),
+                Err(error) => (name, false, format!("FAILED: {error:#}")),
+            }
+        }));
+
+        println!("\n==== summary ====");
+        verdicts.iter().for_each(|(name, _, verdict)| println!("{name:<14}{verdict}"));
+        verdicts.iter().any(|(_, passes, _)| !passes).into()
     }
 }
