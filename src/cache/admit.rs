@@ -160,10 +160,14 @@ impl<P: Provider> Cache<'_, P> {
         if fault.errno != Errno::ENOMEM || before == 0 || limit.is_some_and(|limit| size > limit) {
             return Err(error);
         }
-        if self.evict_oldest().is_err() {
+        self.evict_oldest().map_err(|failure| {
             fault.advice = Some("every entry of the cache is in use; release some");
-            return Err(Error::Pin { verb, bytes, fault, limit });
-        }
+            if matches!(failure, Error::CacheBusy { .. }) {
+                Error::Pin { verb, bytes, fault, limit }
+            } else {
+                failure
+            }
+        })?;
         while before - self.counters.pinned_bytes.get() < size && self.evict_oldest().is_ok() {}
         Ok(())
     }

@@ -17,8 +17,8 @@ impl<'c, P: Provider> Cache<'c, P> {
     ///
     /// # Errors
     ///
-    /// A failed command. That entry is never served again, but its keys work until it is evicted or
-    /// the cache is [cleared](Self::clear).
+    /// A failed command. That entry is never served again, but its keys work until the call is
+    /// repeated and succeeds.
     pub fn invalidate(&self, bytes: *const [u8]) -> Result<(), Error> {
         let start = bytes.addr() as u64;
         self.invalidate_range(start..start.saturating_add(bytes.len() as u64))
@@ -27,10 +27,31 @@ impl<'c, P: Provider> Cache<'c, P> {
     pub(super) fn invalidate_range(&self, range: Range<u64>) -> Result<(), Error> {
         let mut outcome = Ok(());
         if !range.is_empty() {
+            if self.counters.has_stranded.take() {
+                outcome = self.retry_stranded(&range);
+            }
             let _ = self.index.overlaps(&self.entries, range, |id, _| {
                 outcome = outcome.and(self.retire(id));
                 ControlFlow::<()>::Continue(())
             });
+        }
+        outcome
+    }
+
+    /// Tries again to deregister the entries in `range` that were retired in vain.
+    #[cold]
+    fn retry_stranded(&self, range: &Range<u64>) -> Result<(), Error> {
+        let mut outcome = Ok(());
+        for id in self.occupied() {
+            let entry = self.entries.get(id);
+            if entry.is_indexed() || entry.uses.get() != 0 {
+                continue;
+            }
+            if entry.range().start < range.end && range.start < entry.range().end {
+                outcome = outcome.and(self.retire(id));
+            } else {
+                self.counters.has_stranded.set(true);
+            }
         }
         outcome
     }
@@ -55,7 +76,7 @@ impl<'c, P: Provider> Cache<'c, P> {
             return Ok(());
         }
         if !self.has_buffers(entry) {
-            return self.discard(id);
+            return self.discard(id).inspect_err(|_| self.counters.has_stranded.set(true));
         }
         // Its last buffer will end it.
         self.vacate(id);
@@ -128,7 +149,14 @@ impl<'c, P: Provider> Cache<'c, P> {
             return Ok(lease);
         }
         let context = self.pd.context;
-        let mut lease = context.lease()?;
+        let mut lease = context.lease().or_else(|full| {
+            // Idle entries that have lent buffers before may be what fills the context's table.
+            let frees_slot = |id| {
+                let other = self.entries.get(id);
+                other.uses.get() == 0 && other.slot.get() != 0 && self.discard(id).is_ok()
+            };
+            if self.occupied().any(frees_slot) { context.lease() } else { Err(full) }
+        })?;
         let number = u32::try_from(lease.index() + 1).or(Err(Error::StaleHandle))?;
         let claim = Claim { pd: Some(self.home.hold()), ..claim_of(entry) };
         lease.update(|holdings| holdings.main = claim);

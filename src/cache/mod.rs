@@ -39,7 +39,8 @@ impl Default for CacheSlot {
 /// How much a [`Cache`] may register. Its slots limit the number of entries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CacheLimits {
-    /// The most that its entries may pin. Each counts in whole pages, as Linux counts it.
+    /// The most that its entries may pin. Each counts in whole pages, as Linux counts it. One that
+    /// is invalidated while a buffer of it is out stays pinned for that buffer, and no longer counts.
     pub pinned_bytes: u64,
     /// The largest entry that merging may make. Zero turns merging off.
     pub merged_bytes: u64,
@@ -70,6 +71,8 @@ pub struct CacheStats {
 
 #[derive(Default)]
 struct Counters {
+    /// Whether an entry may be out of the index but still registered, after a failed command.
+    has_stranded: Cell<bool>,
     hits: Cell<u64>,
     misses: Cell<u64>,
     evictions: Cell<u64>,
@@ -175,7 +178,8 @@ impl<'c, P: Provider> Cache<'c, P> {
 
     /// What it has done and holds.
     pub fn stats(&self) -> CacheStats {
-        let Counters { hits, misses, evictions, merges, entries, pinned_bytes } = &self.counters;
+        let Counters { hits, misses, evictions, merges, entries, pinned_bytes, .. } =
+            &self.counters;
         CacheStats {
             hits: hits.get(),
             misses: misses.get(),

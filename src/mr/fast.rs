@@ -33,7 +33,10 @@ enum State {
         list: PageList,
         old_key: u32,
     },
-    Posted,
+    /// Its registration was posted on the queue pair with this number.
+    Posted {
+        qp: u32,
+    },
 }
 
 /// For providers: what the request that registers a [`FastRegion`] says.
@@ -155,8 +158,8 @@ impl<'c, P: Provider> FastRegion<'c, P> {
         let key = match self.state {
             State::Empty => return Err(Error::Invalid("the fast region has no memory")),
             State::Staged { old_key, .. } => old_key,
-            State::Posted if self.extent.view().is_invalidated() => self.extent.keys.lkey,
-            State::Posted => return Err(Error::InUse("the card; invalidate the key first")),
+            State::Posted { .. } if self.extent.view().is_invalidated() => self.extent.keys.lkey,
+            State::Posted { .. } => return Err(Error::InUse("the card; invalidate the key first")),
         };
         // SAFETY: the card never had the pages or has let go of them, and no request is in flight.
         unsafe { self.list_pages(None) }?;
@@ -198,29 +201,32 @@ impl<P: Provider> FastRegion<'_, P> {
         match self.state {
             _ if self.context.id() != context => Err(PostError::ForeignKey),
             State::Staged { list, .. } => Ok(FastRegistration { remote, access, list }),
-            State::Empty | State::Posted => Err(PostError::OutOfTurn),
+            State::Empty | State::Posted { .. } => Err(PostError::OutOfTurn),
         }
     }
 
-    /// The key that they are to invalidate.
+    /// The key that queue pair number `on` is to invalidate.
     ///
     /// # Errors
     ///
     /// As for [`registration`](Self::registration).
     #[inline]
-    pub fn invalidation(&self, context: usize) -> Result<u32, PostError> {
+    pub fn invalidation(&self, context: usize, on: u32) -> Result<u32, PostError> {
         match self.state {
             _ if self.context.id() != context => Err(PostError::ForeignKey),
-            State::Posted => Ok(self.extent.rkey()),
-            State::Empty | State::Staged { .. } => Err(PostError::OutOfTurn),
+            // On another queue it could overtake the registration, and so revoke nothing.
+            State::Posted { qp } if qp == on || self.extent.lease.is_sole() => {
+                Ok(self.extent.rkey())
+            }
+            State::Empty | State::Staged { .. } | State::Posted { .. } => Err(PostError::OutOfTurn),
         }
     }
 
-    /// Records that either request was posted.
+    /// Records that either request was posted on queue pair number `qp`.
     #[inline]
-    pub fn posted(&mut self) -> Ticket {
+    pub fn posted(&mut self, qp: u32) -> Ticket {
         if let State::Staged { .. } = self.state {
-            self.state = State::Posted;
+            self.state = State::Posted { qp };
         }
         Ticket::new(&self.extent.lease)
     }

@@ -71,6 +71,7 @@ impl QpControl {
     }
 
     /// Its transport.
+    #[inline]
     pub fn transport(&self) -> QpType {
         self.transport
     }

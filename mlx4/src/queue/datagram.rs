@@ -11,6 +11,9 @@ use crate::hw::qp::RATE_OFFSET;
 use crate::hw::wqe::{AddressVector, DatagramSegment, SendOpcode};
 use crate::hw::{U16, U32};
 
+/// The card tells multicast by the LID, even on Ethernet, which has none.
+const ANY_MULTICAST_LID: u16 = 0xc000;
+
 /// Where an 802.1Q tag has its priority.
 const PRIORITY_SHIFT: u32 = 13;
 /// The bits of a CQE's immediate field that hold the P_Key index.
@@ -160,6 +163,9 @@ impl<S: Syscalls> Queues<'_, S> {
             LinkLayer::Ethernet => {
                 let hop = self.context.next_hop(port.number, dest.sgid_index, &peer.gid)?;
                 address.set_service_level(dest.sl << 1);
+                if peer.gid.is_multicast() {
+                    address.dlid = ANY_MULTICAST_LID.into();
+                }
                 address.set_has_vlan(hop.vlan.is_some());
                 vlan = hop.vlan.map_or(0, |id| id | u16::from(dest.sl) << PRIORITY_SHIFT);
                 mac = hop.mac;

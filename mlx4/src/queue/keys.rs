@@ -140,6 +140,9 @@ impl<'c, S: Syscalls, T: Requester> Sender<'_, 'c, S, T> {
     }
 
     /// Revokes a window's key. A type 1 window is bound to nothing; a type 2 one is invalidated.
+    ///
+    /// Once a bind or an unbind has failed or was discarded, the card may hold an earlier key than
+    /// this one names. Destroy such a window, which revokes whichever it is.
     #[inline]
     pub fn unbind(
         &mut self,
@@ -180,20 +183,35 @@ impl<'c, S: Syscalls, T: Requester> Sender<'_, 'c, S, T> {
             page_shift: list.page_shift.into(),
             ..FastRegisterSegment::ZERO
         };
-        self.change_key(SendOpcode::FastRegister, segment, None, work.into(), region.posted());
+        self.change_key(
+            SendOpcode::FastRegister,
+            segment,
+            None,
+            work.into(),
+            region.posted(self.pair.number),
+        );
         Ok(())
     }
 
     /// Revokes a fast region's key. Once this has completed, the region can release its memory.
+    ///
+    /// Another queue pair than the one that registered it must wait until none of the region's
+    /// requests and buffers is out.
     #[inline]
     pub fn invalidate(
         &mut self,
         region: &mut FastRegion<'_, S>,
         work: impl Into<Work>,
     ) -> Result<(), PostError> {
-        let segment = invalidation(region.invalidation(self.pair.context)?);
+        let segment = invalidation(region.invalidation(self.pair.context, self.pair.number)?);
         self.check_room()?;
-        self.change_key(SendOpcode::LocalInvalidate, segment, None, work.into(), region.posted());
+        self.change_key(
+            SendOpcode::LocalInvalidate,
+            segment,
+            None,
+            work.into(),
+            region.posted(self.pair.number),
+        );
         Ok(())
     }
 

@@ -101,6 +101,10 @@ impl<'c, S: Syscalls> Queues<'c, S> {
     #[inline(always)]
     pub fn sender<T: Transport>(&mut self, qp: Qp<T>) -> Result<Sender<'_, 'c, S, T>, PostError> {
         let pair = self.table.get_mut(qp.id()).ok_or(PostError::StaleHandle)?;
+        // Generations wrap, and a datagram's WQE would overflow another transport's slot.
+        if T::TYPE == QpType::Datagram && pair.control.transport() != T::TYPE {
+            return Err(PostError::StaleHandle);
+        }
         if T::TYPE == QpType::XrcSend {
             pair.remote_srq = None;
         }

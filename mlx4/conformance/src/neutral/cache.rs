@@ -182,12 +182,27 @@ pub(super) fn a_failed_dereg_keeps_the_memory<P: Testable>(bench: &Bench<'_, P>)
     let remote = cache.get(0..10, Access::REMOTE_READ)?.remote();
     bench.probe.fail(Verb::DeregMr, u32::MAX, Errno::EIO);
     refused!(cache.invalidate(0..1), Error::Command { .. });
+    // The key still works, so a repeat must not succeed either.
+    cache.invalidate(20..30)?;
+    refused!(cache.invalidate(0..1), Error::Command { .. });
     ensure!(!hits(bench, &cache, 0..10, Access::REMOTE_READ)?);
     drop(handed_back!(cache.into_memory(), Error::Command { .. }));
     bench.probe.disarm();
     ensure!(bench.peer_reads(&remote, Pattern::Of(1))??);
     bench.context.sweep()?;
     fails_with!(bench.peer_reads(&remote, Pattern::Of(1))?, RemoteAccess);
+    Ok(())
+}
+
+pub(super) fn idle_entries_give_up_the_contexts_slots<P: Testable>(
+    bench: &Bench<'_, P>,
+) -> Outcome {
+    const ENTRIES: usize = 2 * crate::bench::SLOTS;
+    let slots = &mut slots::<ENTRIES>();
+    let cache = cache(bench, slots, CacheLimits::default())?;
+    for len in 1..=ENTRIES {
+        ensure!(cache.get(0..len, Access::REMOTE_READ)?.buffer()?.len() == len);
+    }
     Ok(())
 }
 

@@ -82,6 +82,7 @@ pub(crate) fn cases<D: Driver, S: Syscalls>() -> impl Iterator<Item = Case<S>> {
             neighbours_merge_in_doubling_steps,
             the_longest_idle_goes_first,
             entries_in_use_stay,
+            idle_entries_give_up_the_contexts_slots,
             invalidation_retires_on_release,
             enomem_evicts_and_retries,
             a_failed_dereg_keeps_the_memory,

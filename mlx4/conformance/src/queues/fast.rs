@@ -29,6 +29,9 @@ pub(super) fn each_cycle_has_a_fresh_key<S: Syscalls>(bench: &Bench<'_, S>) -> O
         bench.probe.take_counts();
         let remote = region.stage(memory, Access::READ_WRITE)?;
         link.queues.sender(link.far)?.fast_register(&mut region, 1)?;
+        let mut other_queue = link.queues.sender(link.near)?;
+        refused!(other_queue.invalidate(&mut region, 0), Error::Post(PostError::OutOfTurn));
+        drop(other_queue);
         ensure!(link.next_far()?.done()? == Done::Registered);
         ensure!(bench.probe.take_counts().commands == 0);
         write(bench, link, &remote, Pattern::Of(seed))??;
