@@ -5,7 +5,7 @@ fn main() {
     #[cfg(feature = "peers")]
     {
         cc::Build::new()
-            .files(["peers/interpose.c", "peers/libmlx4.c"])
+            .files(["peers/differential.c", "peers/interpose.c", "peers/libmlx4.c"])
             .warnings_into_errors(true)
             .link_lib_modifier("+whole-archive")
             .compile("peers");

@@ -12,3 +12,6 @@ void *tap_map(const struct tap *tap, uint64_t page);
 /* Has `tap` answer on the descriptor that libibverbs opens next, until that is forgotten. */
 void interpose_next_open(const struct tap *tap);
 void interpose_forget(int fd);
+
+/* Opens the device of libibverbs that `tap` answers for: see libmlx4.c. */
+struct ibv_context *open_context(const struct tap *tap);

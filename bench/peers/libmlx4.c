@@ -155,7 +155,7 @@ static bool create_pieces(struct peer *peer, const uint8_t *inline_data)
 }
 
 /* Opens the first device, through `tap` unless that is NULL. */
-static struct ibv_context *open_context(const struct tap *tap)
+struct ibv_context *open_context(const struct tap *tap)
 {
 	struct ibv_device **devices;
 	struct ibv_context *context;

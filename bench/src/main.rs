@@ -2,6 +2,8 @@
 
 mod cache;
 mod control;
+#[cfg(test)]
+mod differential;
 mod guest;
 mod measure;
 mod report;

@@ -67,6 +67,7 @@ macro_rules! variants {
 
 variants! {
     real_card: Options::default();
+    roce: card(Config::default().ethernet());
     short_cqes: card(Config::default().with_32_byte_cqes());
     no_blueflame: card(Config::default().without_blueflame());
     other_reserved_counts_and_sizes: card(other_figures());

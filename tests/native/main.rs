@@ -16,3 +16,4 @@ mod regions;
 mod rig;
 mod sweep;
 mod threads;
+mod verbs;

@@ -22,7 +22,8 @@ struct Kept(AtomicBool);
 
 impl Hook for Kept {
     fn after(&self, operation: &Operation, outcome: Result<Option<&Reply>, Fault>) {
-        let ends_queue = |name: &str| ["destroy_", "detach_"].iter().any(|p| name.starts_with(p));
+        let ends_queue =
+            |name: &str| ["close_", "destroy_", "detach_"].iter().any(|p| name.starts_with(p));
         if matches!(operation.kind(), Kind::Command(verb) if ends_queue(verb.name())) {
             self.0.fetch_or(outcome.is_err(), Relaxed);
         }

@@ -25,6 +25,7 @@ mod neutral;
 mod pattern;
 mod probe;
 mod queues;
+mod verbs;
 
 pub use check::{Cause, Failure, Outcome};
 pub use driver::{Driver, Link, Testable};
@@ -74,7 +75,7 @@ impl<S> Case<S> {
 
 /// Every case for an mlx4 card.
 pub fn cases<S: Syscalls>() -> impl Iterator<Item = Case<S>> {
-    neutral_cases::<Mlx4Driver, S>().chain(queues::cases())
+    neutral_cases::<Mlx4Driver, S>().chain(queues::cases()).chain(verbs::cases())
 }
 
 /// The cases that hold for any provider.

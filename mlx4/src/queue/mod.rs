@@ -24,6 +24,8 @@ mod srq;
 mod state;
 mod table;
 mod transport;
+#[cfg(test)]
+mod wrap_tests;
 mod xrc;
 
 use core::marker::PhantomData;

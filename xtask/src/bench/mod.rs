@@ -55,9 +55,10 @@ impl Bench {
         publish::write(&rows).map(|()| 0)
     }
 
-    /// Takes one sample of each case, from the build that the tests use. Its times mean nothing.
+    /// Takes one sample of each case, from the build that the tests use, and runs the differential test. Its times mean nothing.
     pub(crate) fn check() -> Result<()> {
         let program = cargo::build_tested(&["--features=bench/peers", "--bin=bench"], "bench")?;
+        cargo::run(&["test", "--package=bench", "--features=peers"])?;
         let samples = Some(NonZeroUsize::MIN);
         // The guest's other cases share their code with the host's, and would take a minute.
         let in_guest =

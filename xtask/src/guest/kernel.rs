@@ -10,6 +10,7 @@ use xshell::{Shell, cmd};
 
 /// What a guest can load, with whatever these depend on.
 const MODULES: &[&str] = &[
+    "8021q",
     "9p",
     "9pnet_virtio",
     "crc32_generic",

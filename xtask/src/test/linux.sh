@@ -4,6 +4,7 @@ vfio_tests=$2
 linux_tests=$3
 devinfo=$4
 self_test=$5
+pingpong=$6
 
 # The figures are those that real ConnectX-3 cards report.
 real_card_figures() {
@@ -22,19 +23,6 @@ real_card_figures() {
     }
 }
 
-# With events, because two processes that poll would wait out each other's time slices.
-ping_pong() {
-    set -- timeout 60 ibv_rc_pingpong -d mlx4_0 -c -e -n 100 -p 18515
-    "$@" >/tmp/server &
-    until ss -Hltn | grep -q :18515; do
-        kill -0 $! || return
-        sleep 0.1
-    done
-    "$@" 127.0.0.1 && wait $! || return
-    # -c reports wrong data without failing.
-    ! grep 'invalid data' /tmp/server
-}
-
 devinfo_advises() {
     "$devinfo" | grep 'port 1: InfiniBand, Active' &&
         setpriv --bounding-set -ipc_lock prlimit --memlock=65536 "$devinfo" | grep 'only 64 KiB.*ulimit -l'
@@ -50,10 +38,14 @@ python_suite() (
 )
 
 check "ibv_devinfo" real_card_figures
-check "ibv_rc_pingpong" ping_pong
+check "ibv_rc_pingpong" rally "ibv_rc_pingpong -d mlx4_0" "ibv_rc_pingpong -d mlx4_0" 127.0.0.1
 check "rdma-core's MRTest and PDTest" python_suite
 check "mr_tour" "$tour" --device mlx4_0
 check "devinfo" devinfo_advises
 check "self_test" "$self_test" --device mlx4_0
+for transport in rc uc ud srq; do
+    check "pingpong: $transport" both_ways $transport "-d mlx4_0" "-d mlx4_0"
+done
+check "pingpong: global route, from port to port" both_ways rc "-g 0 -i 2 -s 10000" "-d mlx4_0 -g 0 -s 10000"
 check "VFIO without an IOMMU" "$vfio_tests" --ignored without_an_iommu
 check "our crates" env DISPOSABLE_MACHINE=1 "$linux_tests" --include-ignored --test-threads=1

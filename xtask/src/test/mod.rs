@@ -104,19 +104,19 @@ impl Tier {
             }
             Self::Linux6_12 | Self::Linux6_1 => self.in_guest(
                 include_str!("linux.sh"),
-                &["mr_tour", "vfio", "linux", "devinfo", "self_test"],
+                &["mr_tour", "vfio", "linux", "devinfo", "self_test", "pingpong"],
             ),
             Self::Sanitizer => soundness::sanitized(),
             Self::NoPanic => soundness::panic_free(),
             Self::Soak => Soak { seconds: 3, seed: 100 }.run(),
             Self::Differential => differential::run(),
-            Self::Vfio => self.in_guest(include_str!("vfio.sh"), &["mr_tour", "vfio"]),
+            Self::Vfio => self.in_guest(include_str!("vfio.sh"), &["mr_tour", "vfio", "pingpong"]),
             Self::Unikernel => {
                 ensure!(Unikernel::default().run()? == 0, "the image reported a failure");
                 Ok(())
             }
             Self::Conformance => conformance::run(Kernel::V6_12),
-            Self::Ethernet => self.in_guest(include_str!("mlx4_en.sh"), &[]),
+            Self::Ethernet => self.in_guest(include_str!("mlx4_en.sh"), &["pingpong"]),
             Self::Bench => Bench::check(),
             Self::Targets => targets::run(),
             Self::Package => package::run().and_then(|()| package::check_features()),
@@ -127,7 +127,9 @@ impl Tier {
     /// Runs a script of `check` lines in one boot, with the paths of the named test binaries and
     /// examples as its arguments.
     fn in_guest(self, script: &str, programs: &[&str]) -> Result<()> {
-        let script = [include_str!("check.sh"), script, "exit $failed"].join("\n");
+        let script =
+            [include_str!("check.sh"), include_str!("pingpong.sh"), script, "exit $failed"]
+                .join("\n");
         let mut command = ["sh", "-c", &script, "checks"].map(PathBuf::from).to_vec();
         for program in programs {
             command.push(cargo::build_tested(&["--tests", "--examples"], program)?);

@@ -1,6 +1,6 @@
 //! Receive queues, private and shared.
 
-use mlx4::hw::cqe::{Cqe, Syndrome};
+use mlx4::hw::cqe::{Cqe, ReceiveOpcode, Syndrome};
 use mlx4::hw::eq::EventType;
 use mlx4::hw::mpt::MptFlags;
 use mlx4::hw::srq::SrqContext;
@@ -58,10 +58,19 @@ pub(crate) struct Receive {
     accessor: Accessor,
     /// The bus addresses of its scatter list.
     list: std::ops::Range<u64>,
+    /// Whether a message that fits is written over that list.
+    takes_inline: bool,
     cqn: u32,
     counter_index: u8,
     /// Its completion, so far.
     pub(crate) cqe: Cqe,
+}
+
+impl Receive {
+    #[inline]
+    fn holds_inline(&self, length: u32) -> bool {
+        self.takes_inline && (1..=self.list.end - self.list.start).contains(&length.into())
+    }
 }
 
 impl<H: Host> Card<H> {
@@ -84,6 +93,7 @@ impl<H: Host> Card<H> {
         let mut receive = Receive {
             accessor: Accessor::of(&qp.context),
             list: 0..0,
+            takes_inline: qp.context.inline_receive(),
             cqn: qp.context.receive_cqn.get(),
             counter_index: qp.context.path.counter_index,
             cqe: Cqe {
@@ -144,6 +154,14 @@ impl<H: Host> Card<H> {
         extents: &mut Vec<Extent>,
     ) -> Result<(), Syndrome> {
         extents.clear();
+        if receive.holds_inline(length) {
+            extents.push(Extent {
+                address: receive.list.start,
+                length: length as usize,
+                inline: false,
+            });
+            return Ok(());
+        }
         let mut entries = receive.list.clone().step_by(size_of::<DataSegment>());
         let mut left = u64::from(length);
         while left > 0 {
@@ -165,7 +183,12 @@ impl<H: Host> Card<H> {
         let counter = &mut self.chip.traffic[usize::from(receive.counter_index)];
         counter.received_frames += 1;
         counter.received_bytes += u64::from(receive.cqe.byte_count);
-        self.complete(receive.cqn, receive.cqe, solicited);
+        let mut cqe = receive.cqe;
+        let is_message = cqe.opcode() != ReceiveOpcode::WriteImmediate as u8;
+        if is_message && receive.holds_inline(cqe.byte_count.get()) {
+            cqe.owner_opcode |= Cqe::IS_INLINE;
+        }
+        self.complete(receive.cqn, cqe, solicited);
     }
 
     /// Completes a receive with an error, which its QP does not survive.

@@ -9,7 +9,9 @@ use mlx4::hw::eq::EventType;
 use mlx4::hw::icm::HcaFlags;
 use mlx4::hw::mpt::MptFlags;
 use mlx4::hw::qp::{QpState, RemoteAccess, Service};
-use mlx4::hw::wqe::{AtomicSegment, ControlFlags, RemoteAddressSegment, SendOpcode};
+use mlx4::hw::wqe::{
+    AtomicSegment, ControlFlags, MAX_READ_PIECES, RemoteAddressSegment, SendOpcode,
+};
 
 use super::Outgoing;
 use super::transfer::{CopyFault, Cursor, Scratch};
@@ -164,6 +166,12 @@ impl<H: Host> Wire<H> {
         let card = &mut self.cards[from.card];
         let limit = 1 << work.qp.log_max_message().min(card.config.caps.log_max_message());
         let length = card.resolve_data(work, segments, right, limit, &mut scratch.local)?;
+        // The control and the address segment take a unit each, and so does each piece.
+        if matches!(access, Access::Read(_))
+            && usize::from(work.control.size()) > 2 + MAX_READ_PIECES
+        {
+            return Err(Syndrome::LocalQpOperation);
+        }
         if matches!(access, Access::Atomic(..)) && length != ATOMIC_SIZE {
             return Err(Syndrome::LocalLength);
         }
