@@ -100,4 +100,6 @@ mod manual {
     struct Porting;
     #[doc = include_str!("../docs/misuse.md")]
     struct Misuse;
+    #[doc = include_str!("../docs/harness.md")]
+    struct Harness;
 }

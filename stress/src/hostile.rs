@@ -62,7 +62,8 @@ fn work(
     let _may_fail = rig::with_card(&model, beneath, |card| {
         rig::with_context(card, above, |context| {
             let mut slots = Slots::new();
-            let mut workload = Workload::new(context, &mut slots, &mut counts, Trust::None)?;
+            let mut workload =
+                Workload::new(&model, context, &mut slots, &mut counts, Trust::None)?;
             while !noise.is_empty() {
                 let _may_fail = workload.step(noise);
                 // SAFETY: the workload holds no reference to the card's memory between steps.

@@ -97,7 +97,7 @@ impl Soak {
         let trust = noise.pick(&[Trust::Full, Trust::LossyWire]);
         let endings = [Ending::Orderly, Ending::Catastrophe, Ending::Removal, Ending::Hang];
         let ending = if noise.one_in(2) { noise.pick(&endings) } else { Ending::Orderly };
-        let mut workload = Workload::new(context, &mut slots, &mut self.work, trust)?;
+        let mut workload = Workload::new(model, context, &mut slots, &mut self.work, trust)?;
         faults.arm(noise);
         while !noise.is_empty() {
             let before = faults.injected();

@@ -9,6 +9,7 @@ mod differential;
 mod failures;
 mod forget;
 mod harness;
+mod pitfalls;
 mod platform;
 mod pool;
 mod queue_pairs;

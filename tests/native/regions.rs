@@ -190,3 +190,24 @@ fn a_freed_key_is_not_reissued_soon() {
         }
     }
 }
+
+#[test]
+fn a_buffer_never_spans_two_regions_or_outgrows_its_field() {
+    use uverbs::{Buffer, Error, Memory};
+    let card = open(&small());
+    let context = context(&card);
+    let (pd, arena) = (context.create_pd().unwrap(), context.allocate(2).unwrap());
+    let [mut front, mut back] = [0, 1].map(|at| {
+        // SAFETY: the arena outlives both regions, and nothing touches it.
+        let byte = unsafe { Memory::from_raw(arena.bytes()[at..=at].into()) };
+        pd.register(byte, Access::empty()).unwrap()
+    });
+    assert!(matches!(front.buffer(0..2), Err(Error::OutOfBounds { .. })));
+    let joined = front.buffer(0..1).unwrap().join(back.buffer(0..1).unwrap());
+    assert!(matches!(joined.unwrap_err().error, Error::Invalid(_)));
+
+    // Its pages are never touched, and so cost nothing.
+    let mut vast = pd.allocate(Buffer::MAX_CAPACITY + 1, Access::empty()).unwrap();
+    assert!(matches!(vast.buffer(0..vast.len()), Err(Error::OverLimit { .. })));
+    assert_eq!(vast.buffer(1..vast.len()).unwrap().len(), Buffer::MAX_CAPACITY);
+}

@@ -7,11 +7,13 @@ mod traffic;
 
 use std::time::Duration;
 
+use mlx4::native::Platform;
 use mlx4::sys::Syscalls;
 use mlx4::{
     Arm, Buffer, CacheSlot, Clock, Context, Cq, CqConfig, Error, Pd, Pool, PoolConfig, QueueSlot,
     Queues, Srq, SrqConfig,
 };
+use mlx4_sim::SimPlatform;
 
 use self::flights::Flights;
 use self::links::Link;
@@ -62,6 +64,7 @@ impl Slots {
 }
 
 pub(crate) struct Workload<'c, S: Syscalls> {
+    model: &'c SimPlatform,
     queues: Queues<'c, S>,
     cq: Cq,
     srq: Srq,
@@ -78,6 +81,7 @@ pub(crate) struct Workload<'c, S: Syscalls> {
 
 impl<'c, S: Syscalls> Workload<'c, S> {
     pub(crate) fn new(
+        model: &'c SimPlatform,
         context: &'c Context<'c, S>,
         slots: &'c mut Slots,
         counts: &'c mut Counts,
@@ -94,7 +98,20 @@ impl<'c, S: Syscalls> Workload<'c, S> {
         targets[0] = Some(Target::cached(&pd, &mut slots.cache)?);
         let (links, flights, contents) =
             ([const { None }; _], Flights::default(), fastrand::Rng::with_seed(0));
-        Ok(Self { queues, cq, srq, pd, pool, links, targets, flights, trust, contents, counts })
+        Ok(Self {
+            model,
+            queues,
+            cq,
+            srq,
+            pd,
+            pool,
+            links,
+            targets,
+            flights,
+            trust,
+            contents,
+            counts,
+        })
     }
 
     /// Does one thing. After an error, everything can go on.
@@ -115,7 +132,10 @@ impl<'c, S: Syscalls> Workload<'c, S> {
     /// Lets the card work, and takes up to `most` completions.
     fn poll(&mut self, most: usize) -> Result<(), Error> {
         for _ in 0..most {
-            self.pd.context().backend().relax();
+            // Not `relax`, which yields the CPU: on a busy machine that takes milliseconds.
+            if !self.model.step() {
+                self.model.delay(Duration::from_micros(100));
+            }
             if let Some(completion) = self.queues.poll(self.cq)? {
                 self.complete(completion);
             }

@@ -98,8 +98,10 @@ impl Tier {
         match self {
             Self::Host => {
                 cargo::test(&["--no-fail-fast"])?;
-                let example = cargo::build_tested(&["--example=zero_copy"], "zero_copy")?;
-                ensure!(Command::new(example).status()?.success(), "the example zero_copy failed");
+                for name in ["zero_copy", "firmware_harness"] {
+                    let example = cargo::build_tested(&["--tests", "--examples"], name)?;
+                    ensure!(Command::new(example).status()?.success(), "the example {name} failed");
+                }
                 Ok(())
             }
             Self::Linux6_12 | Self::Linux6_1 => self.in_guest(

@@ -59,8 +59,13 @@ impl SimPlatform {
         self.card(|card| visit(&mut Model(card)))
     }
 
-    /// Executes all the work that is ready, on every card of the fabric. [`Platform::relax`] executes
-    /// one request, and [`Platform::delay`] moves the clock.
+    /// Executes one request on any card of the fabric, and says whether one was ready.
+    /// [`Platform::delay`] moves the clock.
+    pub fn step(&self) -> bool {
+        self.fabric().step()
+    }
+
+    /// Executes all the work that is ready.
     pub fn run(&self) {
         self.fabric().run();
     }
