@@ -14,9 +14,8 @@ pub(super) fn sanitized() -> Result<()> {
         let flags = "-Zsanitizer=address";
         // The variable unlocks that flag, and has rustdoc check the error codes of `compile_fail`.
         command.envs([("RUSTC_BOOTSTRAP", "1"), ("RUSTFLAGS", flags), ("RUSTDOCFLAGS", flags)]);
-        // Tests forget handles and ask for too much on purpose. The model counts what really leaks.
-        let options = "detect_leaks=0:allocator_may_return_null=1";
-        command.envs([("ASAN_OPTIONS", options), ("SEEDS", "50")]);
+        // Tests forget handles on purpose. The card model counts what really leaks.
+        command.envs([("ASAN_OPTIONS", "detect_leaks=0"), ("SEEDS", "50")]);
         command.args(["--package=stress", "--target-dir=target/sanitized", "--quiet"]);
         ensure!(command.args(selection).status()?.success(), "a test failed under the sanitizer");
         Ok(())

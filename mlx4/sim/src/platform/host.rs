@@ -17,6 +17,8 @@ use crate::{DmaFault, Host};
 const CONTIGUOUS_BUS: u64 = 1 << 60;
 /// The same for scattered pages, which also swap places with their neighbour.
 const SCATTERED_BUS: u64 = 1 << 61;
+/// The largest allocation. A sanitizer takes a request near a terabyte for a bug.
+const LARGEST: usize = 1 << 39;
 /// The size from which an allocation is padded.
 const EXACT_BELOW: usize = 1 << 18;
 
@@ -85,7 +87,7 @@ impl SimHost {
 
     pub(super) fn allocate(&mut self, layout: Layout, contiguous: bool) -> Option<NonNull<u8>> {
         self.admit_request().ok()?;
-        if self.sandbox.is_some_and(|limit| layout.size() > limit - self.allocated_bytes()) {
+        if layout.size() > self.sandbox.map_or(LARGEST, |limit| limit - self.allocated_bytes()) {
             return None;
         }
         // Asked for no alignment, the allocator hands out untouched pages and need not clear them.
