@@ -20,7 +20,8 @@ pub(super) fn sanitized() -> Result<()> {
         ensure!(command.args(selection).status()?.success(), "a test failed under the sanitizer");
         Ok(())
     };
-    test(&["--lib", "--test=native"])?;
+    // The sweep repeats the conformance cases thousands of times, which here takes minutes.
+    test(&["--lib", "--test=native", "--", "--skip=sweep::"])?;
     test(&["--doc", "--", "Misuse"])
 }
 
