@@ -209,6 +209,24 @@ impl<P: Provider> Context<'_, P> {
         unsafe { self.channel.execute(request, &[]) }.map(|(reply, ())| reply)
     }
 
+    /// Runs a command whose request goes on with a list, in a multiple of 8 bytes.
+    ///
+    /// # Errors
+    ///
+    /// As for [`execute`](Self::execute).
+    ///
+    /// # Safety
+    ///
+    /// As for [`execute`](Self::execute).
+    pub unsafe fn execute_with_tail<C: Neutral>(
+        &self,
+        request: &C,
+        tail: &[u8],
+    ) -> Result<C::Reply, Error> {
+        // SAFETY: the driver copies no private data; the rest is the caller's contract.
+        unsafe { self.channel.execute_with_tail(request, tail) }
+    }
+
     /// Runs a command with the private data that the provider declares for it.
     ///
     /// # Errors

@@ -46,6 +46,7 @@ mod error;
 mod event;
 mod holdings;
 pub mod intervals;
+mod link;
 mod memory;
 mod mr;
 mod pd;
@@ -67,6 +68,7 @@ pub use context::Context;
 pub use errno::{Errno, Fault};
 pub use error::{Error, Rejected};
 pub use event::{Event, Subject};
+pub use link::{LinkSettings, Mac};
 pub use memory::Memory;
 pub use mr::{
     Allocation, Change, DeadRegion, Extent, FastRegion, FastRegistration, Grant, ImportedRegion,
@@ -102,4 +104,6 @@ mod manual {
     struct Misuse;
     #[doc = include_str!("../docs/harness.md")]
     struct Harness;
+    #[doc = include_str!("../docs/ethernet.md")]
+    struct Ethernet;
 }

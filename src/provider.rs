@@ -42,6 +42,9 @@ pub unsafe trait Provider:
     /// What to do when a registration runs out of something other than locked memory.
     const OUT_OF_ENTRIES_ADVICE: &'static str;
 
+    /// What to do when a port that should carry Ethernet is InfiniBand.
+    const NOT_ETHERNET_ADVICE: &'static str = "the port is InfiniBand, not Ethernet";
+
     /// Sets up the provider's part of a context, such as its device pages.
     ///
     /// # Errors

@@ -79,7 +79,6 @@ void mirror_close(struct mirror *it)
 	ibv_destroy_ah(it->ah);
 	ibv_destroy_cq(it->cq);
 	ibv_dealloc_pd(it->pd);
-	interpose_forget(it->context->cmd_fd);
 	ibv_close_device(it->context);
 	free(it);
 }

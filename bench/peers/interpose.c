@@ -8,9 +8,11 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <net/if.h>
 #include <stdarg.h>
 #include <stdbool.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -23,9 +25,11 @@
 #define NODE "/dev/infiniband/uverbs0"
 /* libibverbs compares the node's device number with the one in sysfs, which is this file's. */
 #define STAND_IN "/dev/null"
+/* The network interface that DPDK is told the card has. */
+#define INTERFACE "mlx4-model"
 #define MAX_DESCRIPTORS 1024
 
-static const struct tap *next_tap;
+static const struct tap *next_tap, *later_tap;
 static const struct tap *taps[MAX_DESCRIPTORS];
 
 static const struct tap *tap_of(int fd)
@@ -40,12 +44,19 @@ static bool is_node(const char *path)
 
 void interpose_next_open(const struct tap *tap)
 {
-	next_tap = tap;
+	next_tap = later_tap = tap;
 }
 
-void interpose_forget(int fd)
+void interpose_later_opens(const struct tap *tap)
 {
-	taps[fd] = NULL;
+	later_tap = tap;
+}
+
+int close(int fd)
+{
+	if (tap_of(fd))
+		taps[fd] = NULL;
+	return syscall(SYS_close, fd);
 }
 
 int stat(const char *path, struct stat *status)
@@ -62,6 +73,7 @@ int open(const char *path, int flags, ...)
 
 		if (fd >= 0 && fd < MAX_DESCRIPTORS)
 			taps[fd] = next_tap;
+		next_tap = later_tap;
 		return fd;
 	}
 	if (flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE) {
@@ -95,6 +107,27 @@ ssize_t write(int fd, const void *bytes, size_t len)
 		((struct ib_uverbs_get_context_resp *)request->response)->async_fd = dup(fd);
 	}
 	return len;
+}
+
+/* DPDK asks the kernel for the address, the MTU and the flags of the card's interface. */
+int ioctl(int fd, unsigned long request, ...)
+{
+	struct ifreq *interface;
+	va_list rest;
+
+	va_start(rest, request);
+	interface = va_arg(rest, struct ifreq *);
+	va_end(rest);
+	if (_IOC_TYPE(request) != _IOC_TYPE(SIOCGIFMTU) || !interface ||
+	    strcmp(interface->ifr_name, INTERFACE))
+		return syscall(SYS_ioctl, fd, request, interface);
+	if (request == SIOCGIFHWADDR)
+		memcpy(interface->ifr_hwaddr.sa_data, "\2\0\0\0\0\1", 6);
+	else if (request == SIOCGIFMTU)
+		interface->ifr_mtu = 1500;
+	else if (request == SIOCGIFFLAGS)
+		interface->ifr_flags = IFF_UP | IFF_RUNNING;
+	return 0;
 }
 
 void *mmap(void *address, size_t len, int rights, int flags, int fd, off_t offset)

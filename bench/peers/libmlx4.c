@@ -202,10 +202,8 @@ void peer_close(struct peer *peer)
 	ibv_destroy_cq(peer->cq);
 	ibv_dereg_mr(peer->mr);
 	ibv_dealloc_pd(peer->pd);
-	if (peer->owns_context) {
-		interpose_forget(peer->context->cmd_fd);
+	if (peer->owns_context)
 		ibv_close_device(peer->context);
-	}
 	free(peer->destinations);
 	free(peer->qps);
 	free(peer->pieces);

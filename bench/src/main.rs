@@ -4,6 +4,7 @@ mod cache;
 mod control;
 #[cfg(test)]
 mod differential;
+mod ethernet;
 mod guest;
 mod measure;
 mod report;
@@ -72,6 +73,8 @@ fn main() -> Result<()> {
             list(cache::CASES),
             list(verbs::wide::CASES),
             list(control::CASES),
+            // Last, since DPDK stays in the process.
+            list(ethernet::CASES),
         ]
         .concat()
     };

@@ -12,7 +12,7 @@ use mlx4::command::{Request, Verb, decode};
 use mlx4::native::File;
 use mlx4::sys::{Blocks, Driver, Mmio, PageRequest, Pages, RegisterPage, Syscalls};
 use mlx4::uverbs::abi::{RegMrReply, WriteHeader};
-use mlx4::{Errno, Error, Fault, Gid, abi, linux};
+use mlx4::{Errno, Error, Fault, Gid, LinkSettings, abi, linux};
 use mlx4_sim::SimPlatform;
 use xshell::{Shell, TempDir};
 use zerocopy::FromBytes;
@@ -23,6 +23,7 @@ pub(crate) struct Notes {
     /// Each completion queue, and its number of entries.
     pub(crate) cqs: Vec<(abi::CreateCq, u32)>,
     pub(crate) qps: Vec<abi::CreateQp>,
+    pub(crate) wqs: Vec<abi::CreateWq>,
     pub(crate) srq: Option<abi::CreateSrq>,
     /// The addresses of the doorbell and BlueFlame pages.
     pub(crate) pages: Vec<usize>,
@@ -61,6 +62,7 @@ impl<'a> Tap<'a> {
             Request::CreateSrq(_) | Request::CreateXsrq(_) => {
                 self.notes().srq = Some(call.private_request()?)
             }
+            Request::CreateWq(_) => self.notes().wqs.push(call.private_request()?),
             Request::CreateQp(_) => self.notes().qps.push(call.private_request()?),
             _ => {}
         }
@@ -152,6 +154,10 @@ unsafe impl Syscalls for Tap<'_> {
 
     fn gid(&self, port: u8, index: u8) -> Result<Gid, Fault> {
         self.file.gid(port, index)
+    }
+
+    fn link(&self, port: u8) -> Result<LinkSettings, Fault> {
+        self.file.link(port)
     }
 
     fn is_gone(&self) -> bool {

@@ -61,6 +61,28 @@ uverbs::wire_structs! {
         reserved: u32,
     }
 
+    struct CreateWq("mlx4_ib_create_wq", 24) {
+        buf_addr: u64,
+        db_addr: u64,
+        log_range_size: u8,
+        reserved: [u8; 3],
+        comp_mask: u32,
+    }
+
+    struct ModifyWq("mlx4_ib_modify_wq", 8) {
+        comp_mask: u32,
+        reserved: u32,
+    }
+
+    struct CreateQpRss("mlx4_ib_create_qp_rss", 64) {
+        rx_hash_fields_mask: u64,
+        rx_hash_function: u8,
+        reserved: [u8; 7],
+        rx_hash_key: [[u8; 8]; 5],
+        comp_mask: u32,
+        reserved1: u32,
+    }
+
     struct RssCaps("mlx4_ib_rss_caps", 16) {
         rx_hash_fields_mask: u64,
         rx_hash_function: u8,
@@ -92,6 +114,17 @@ uverbs::wire_structs! {
         inl_recv_sz: u32,
     }
 }
+
+/// In [`CreateQpRss`], like the fields that follow.
+pub const RX_HASH_FUNC_TOEPLITZ: u8 = 1 << 0;
+pub const RX_HASH_SRC_IPV4: u64 = 1 << 0;
+pub const RX_HASH_DST_IPV4: u64 = 1 << 1;
+pub const RX_HASH_SRC_IPV6: u64 = 1 << 2;
+pub const RX_HASH_DST_IPV6: u64 = 1 << 3;
+pub const RX_HASH_SRC_PORT_TCP: u64 = 1 << 4;
+pub const RX_HASH_DST_PORT_TCP: u64 = 1 << 5;
+pub const RX_HASH_SRC_PORT_UDP: u64 = 1 << 6;
+pub const RX_HASH_DST_PORT_UDP: u64 = 1 << 7;
 
 /// The `mmap` offset, in pages, of the context's doorbells.
 pub const UAR_PAGE: u64 = 0;

@@ -108,6 +108,8 @@ unsafe impl<S: Syscalls> Provider for Mlx4<S> {
     const ABI_VERSIONS: RangeInclusive<u32> = abi::NO_DEV_CAPS_ABI_VERSION..=abi::ABI_VERSION;
     const OUT_OF_ENTRIES_ADVICE: &'static str = "the card may be out of region or translation \
         entries: use huge pages, or raise mlx4_core's log_mtts_per_seg";
+    const NOT_ETHERNET_ADVICE: &'static str = "the port is in InfiniBand mode: load mlx4_core with \
+        port_type_array=2,2, or choose Ethernet in the native driver's Profile::ports";
 
     fn open(backend: &S, reply: &ContextReply, role: Role) -> Result<Self, Error> {
         let linux = upgrade(reply.linux, backend.driver().abi_version);
@@ -172,4 +174,7 @@ private_data! {
     CreateXsrq: abi::CreateSrq => abi::CreateSrqReply;
     QueryDeviceEx: () => abi::QueryDeviceReply;
     CreateQp: abi::CreateQp => ();
+    CreateQpEx: abi::CreateQpRss => ();
+    CreateWq: abi::CreateWq => ();
+    ModifyWq: abi::ModifyWq => ();
 }

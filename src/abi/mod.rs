@@ -8,6 +8,7 @@
 
 mod device;
 mod event;
+mod flow;
 mod frame;
 mod memory;
 mod netlink;
@@ -16,6 +17,7 @@ mod shared;
 
 pub use device::*;
 pub use event::*;
+pub use flow::*;
 pub use frame::*;
 pub use memory::*;
 pub use netlink::*;

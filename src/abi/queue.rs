@@ -97,6 +97,34 @@ crate::wire_structs! {
         reserved: u32,
     }
 
+    /// Creates a queue pair that, with [`CREATE_QP_MASK_IND_TABLE`], only spreads frames over a table.
+    struct CreateQpEx("ib_uverbs_ex_create_qp", 64) {
+        user_handle: u64,
+        pd_handle: u32,
+        send_cq_handle: u32,
+        recv_cq_handle: u32,
+        srq_handle: u32,
+        max_send_wr: u32,
+        max_recv_wr: u32,
+        max_send_sge: u32,
+        max_recv_sge: u32,
+        max_inline_data: u32,
+        sq_sig_all: u8,
+        qp_type: u8,
+        is_srq: u8,
+        reserved: u8,
+        comp_mask: u32,
+        create_flags: u32,
+        rwq_ind_tbl_handle: u32,
+        source_qpn: u32,
+    }
+
+    struct CreateQpExReply("ib_uverbs_ex_create_qp_resp", 40) {
+        base: CreateQpReply,
+        comp_mask: u32,
+        response_length: u32,
+    }
+
     /// The path to a peer.
     struct QpDest("ib_uverbs_qp_dest", 32) {
         dgid: [u8; 16],
@@ -194,6 +222,7 @@ crate::wire_structs! {
 }
 
 pub const CQ_FLAGS_TIMESTAMP_COMPLETION: u32 = 1 << 0;
+pub const CREATE_QP_MASK_IND_TABLE: u32 = 1 << 0;
 pub const CQ_ATTR_MODERATE: u32 = 1 << 0;
 
 /// In [`CreateQp::qp_type`], like those that follow. See [`QpType`](crate::QpType).

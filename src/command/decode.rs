@@ -20,6 +20,8 @@ const MAX_IOCTL_LEN: usize = 4096;
 pub struct Call<'a> {
     /// The provider-neutral request.
     pub request: Request,
+    /// What follows a request that goes on with a list.
+    pub tail: &'a [u8],
     private: &'a [u8],
     /// The neutral reply is scattered over these, in order.
     reply: [Output<'a>; 4],
@@ -121,14 +123,14 @@ pub unsafe fn write(frame: &[u8]) -> Result<Call<'_>, Errno> {
     };
 
     let (neutral, private) = inputs.ok_or(Errno::ENOSPC)?;
-    let request = parse(verb, shape, neutral, reply_len)?;
+    let (request, tail) = parse(verb, shape, neutral, reply_len)?;
     // SAFETY: the caller vouches for the pointer, and the private reply follows the neutral one.
     let (reply, private_reply) = unsafe {
         let private_address = address.wrapping_add(reply_len as u64);
         (Output::new(address, reply_len)?, Output::new(private_address, private_reply_len)?)
     };
     let reply = [reply, Output::NONE, Output::NONE, Output::NONE];
-    Ok(Call { request, private, reply, private_reply })
+    Ok(Call { request, tail, private, reply, private_reply })
 }
 
 /// Decodes what was passed to [`Syscalls::ioctl`](crate::sys::Syscalls::ioctl) on a file of `driver`.
@@ -182,8 +184,10 @@ unsafe fn invoke_write(attributes: &[Unalign<Attribute>]) -> Result<Call<'_>, Er
     // SAFETY: the caller vouches for the pointers.
     unsafe {
         let reply = output(reply)?;
+        let (request, tail) = parse(verb, shape, input(neutral)?, reply.len)?;
         Ok(Call {
-            request: parse(verb, shape, input(neutral)?, reply.len)?,
+            request,
+            tail,
             private: input(private)?,
             reply: [reply, Output::NONE, Output::NONE, Output::NONE],
             private_reply: output(private_reply)?,
@@ -208,6 +212,7 @@ unsafe fn query_mr(attributes: &[Unalign<Attribute>]) -> Result<Call<'_>, Errno>
     }
     Ok(Call {
         request: Request::QueryMr { mr_handle },
+        tail: &[],
         private: &[],
         reply,
         private_reply: Output::NONE,
@@ -222,15 +227,21 @@ fn look_up(number: u32) -> Result<(Verb, Shape), Errno> {
     known.find(|(_, shape)| shape.number == number).ok_or(Errno::EOPNOTSUPP)
 }
 
-fn parse(verb: Verb, shape: Shape, neutral: &[u8], reply_room: usize) -> Result<Request, Errno> {
+fn parse(
+    verb: Verb,
+    shape: Shape,
+    neutral: &[u8],
+    reply_room: usize,
+) -> Result<(Request, &[u8]), Errno> {
     let fields = neutral.get(shape.pointer_len()..).filter(|_| reply_room >= shape.reply_len);
-    let (known, newer) = fields
+    let (known, tail) = fields
         .and_then(|fields| fields.split_at_checked(shape.request_len))
         .ok_or(Errno::ENOSPC)?;
-    if newer.iter().any(|&byte| byte != 0) {
+    // In any other command, those are the fields of a newer kernel.
+    if !verb.has_tail() && tail.iter().any(|&byte| byte != 0) {
         return Err(Errno::EOPNOTSUPP);
     }
-    Request::parse(verb, known).ok_or(Errno::ENOSPC)
+    Ok((Request::parse(verb, known).ok_or(Errno::ENOSPC)?, tail))
 }
 
 type Found<'a> = Option<&'a Unalign<Attribute>>;

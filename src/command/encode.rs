@@ -87,6 +87,23 @@ impl<S: Syscalls> Channel<S> {
         Ok((replies.0, replies.1))
     }
 
+    /// # Safety
+    ///
+    /// As for [`execute`](Self::execute); the command has no private data.
+    pub(crate) unsafe fn execute_with_tail<C: Command>(
+        &self,
+        request: &C,
+        tail: &[u8],
+    ) -> Result<C::Reply, Error> {
+        const { assert!(C::VERB.has_tail()) };
+        let mut frame = Frame::new();
+        let request = concatenate(&mut frame, [request.as_bytes(), tail])
+            .map_err(|errno| Error::Command { verb: C::VERB, fault: errno.into() })?;
+        let (shape, mut reply) = (const { C::VERB.shape().unwrap() }, C::Reply::new_zeroed());
+        // SAFETY: the caller's contract.
+        unsafe { self.submit(C::VERB, shape, request, &[], reply.as_mut_bytes()) }.map(|()| reply)
+    }
+
     pub(crate) fn query_mr(&self, handle: u32) -> Result<QueryMrReply, Error> {
         let mut reply = QueryMrReply::default();
         let mut field = reply.as_mut_bytes().as_mut_ptr().expose_provenance() as u64;

@@ -239,6 +239,14 @@ commands! {
     OpenQp = 40, "open_qp" => abi::CreateQpReply;
     QueryDeviceEx = COMMAND_FLAG_EXTENDED | 1, "ex_query_device" => abi::QueryDeviceExReply, Private;
     CreateCqEx = COMMAND_FLAG_EXTENDED | 18, "ex_create_cq" => abi::CreateCqExReply, Private;
+    CreateQpEx = COMMAND_FLAG_EXTENDED | 24, "ex_create_qp" => abi::CreateQpExReply, Private;
+    CreateFlow = COMMAND_FLAG_EXTENDED | 50, "create_flow" => abi::CreateFlowReply;
+    DestroyFlow = COMMAND_FLAG_EXTENDED | 51, "destroy_flow" => ();
+    CreateWq = COMMAND_FLAG_EXTENDED | 52, "create_wq" => abi::CreateWqReply, Private;
+    ModifyWq = COMMAND_FLAG_EXTENDED | 53, "modify_wq" => (), Private;
+    DestroyWq = COMMAND_FLAG_EXTENDED | 54, "destroy_wq" => abi::DestroyWqReply;
+    CreateTable = COMMAND_FLAG_EXTENDED | 55, "create_rwq_ind_tbl" => abi::CreateTableReply;
+    DestroyTable = COMMAND_FLAG_EXTENDED | 56, "destroy_rwq_ind_tbl" => ();
     ModifyCq = COMMAND_FLAG_EXTENDED | 57, "ex_modify_cq" => ();
 }
 
@@ -252,6 +260,11 @@ impl Verb {
     /// The sizes of its provider-neutral request and reply in `write` framing.
     pub fn sizes(self) -> Option<(usize, usize)> {
         self.shape().map(|shape| (shape.request_len, shape.reply_len))
+    }
+
+    /// Whether its request goes on with a list, whose length the request gives.
+    const fn has_tail(self) -> bool {
+        matches!(self, Self::CreateFlow | Self::CreateTable)
     }
 }
 

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::command::decode::{self, Call};
 use crate::command::{Reply, Request};
-use crate::{Errno, Error, Fault, Gid, NextHop};
+use crate::{Errno, Error, Fault, Gid, LinkSettings, NextHop};
 
 /// A call through the seam that can fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -280,6 +280,14 @@ unsafe impl<S: Syscalls, H: Hook + ?Sized> Syscalls for Hooked<'_, S, H> {
 
     fn pkey(&self, port: u8, index: u16) -> Result<u16, Fault> {
         self.observe(Operation::Query("pkey"), || self.backend.pkey(port, index))
+    }
+
+    fn link(&self, port: u8) -> Result<LinkSettings, Fault> {
+        self.observe(Operation::Query("link"), || self.backend.link(port))
+    }
+
+    fn set_mtu(&self, port: u8, mtu: u16) -> Result<(), Fault> {
+        self.observe(Operation::Query("set_mtu"), || self.backend.set_mtu(port, mtu))
     }
 
     fn next_hop(&self, port: u8, gid_index: u8, peer: &Gid) -> Result<NextHop, Fault> {

@@ -26,7 +26,7 @@ pub use registers::{Mmio, RegisterPage, Registers};
 pub use trace::Tracer;
 
 use crate::abi::DriverId;
-use crate::{Errno, Error, Fault, Gid, NextHop};
+use crate::{Errno, Error, Fault, Gid, LinkSettings, NextHop};
 
 /// Which driver answers behind a backend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -194,6 +194,26 @@ pub unsafe trait Syscalls: Sync + Sized {
     /// As for [`gid`](Self::gid), or `EHOSTUNREACH`.
     fn next_hop(&self, port: u8, gid_index: u8, peer: &Gid) -> Result<NextHop, Fault> {
         let _ = (port, gid_index, peer);
+        Err(Errno::EOPNOTSUPP.into())
+    }
+
+    /// The settings of an Ethernet port.
+    ///
+    /// # Errors
+    ///
+    /// `EINVAL` if there is no such port.
+    fn link(&self, port: u8) -> Result<LinkSettings, Fault> {
+        let _ = port;
+        Err(Errno::EOPNOTSUPP.into())
+    }
+
+    /// Changes the MTU of an Ethernet port.
+    ///
+    /// # Errors
+    ///
+    /// `EINVAL` if there is no such port, or if it cannot have that MTU.
+    fn set_mtu(&self, port: u8, mtu: u16) -> Result<(), Fault> {
+        let _ = (port, mtu);
         Err(Errno::EOPNOTSUPP.into())
     }
 

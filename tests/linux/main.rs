@@ -10,6 +10,7 @@
 mod card;
 mod contiguous;
 mod discovery;
+mod ethernet;
 mod fork;
 mod import;
 mod limits;

@@ -6,6 +6,7 @@ mod churn;
 mod commands;
 mod conformance;
 mod differential;
+mod ethernet;
 mod failures;
 mod forget;
 mod harness;

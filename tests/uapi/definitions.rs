@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use proc_macro2::Span;
+use syn::ext::IdentExt;
 use syn::parse::{ParseStream, Parser};
 use syn::{Attribute, BinOp, Error, Expr, FieldsNamed, Ident, Item, Lit, LitInt, LitStr, Macro};
 use syn::{Result, Token, Type, Visibility, braced, parenthesized};
@@ -98,7 +99,7 @@ impl Definitions {
         let (c_name, _, size): (LitStr, Token![,], LitInt) =
             (head.parse()?, head.parse()?, head.parse()?);
         let fields = input.parse::<FieldsNamed>()?.named.into_iter().map(|field| {
-            Ok((field.ident.expect("it is named").to_string(), self.size_of(&field.ty)?))
+            Ok((field.ident.expect("it is named").unraw().to_string(), self.size_of(&field.ty)?))
         });
         let (fields, size) = (fields.collect::<Result<_>>()?, size.base10_parse()?);
         self.structs.push(Struct { name: name.to_string(), c_name: c_name.value(), size, fields });

@@ -123,6 +123,12 @@ impl Machine {
         self
     }
 
+    /// Cables in a second machine with one card. It stops when this one does.
+    pub(crate) fn neighbour(&mut self, other: &Self) -> &mut Self {
+        let words = [QEMU.into()].into_iter().chain(other.qemu.iter().cloned());
+        self.model(words.flat_map(|word| ["--neighbour".into(), word]))
+    }
+
     /// Adds the character device `id`, which writes to `channel`.
     pub(crate) fn channel(&mut self, id: &str, channel: &Channel) -> &mut Self {
         self.qemu(["-chardev", &format!("file,id={id},path={}", path_of(&channel.0))])

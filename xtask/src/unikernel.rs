@@ -1,6 +1,7 @@
 //! `cargo xtask unikernel`: the example that runs with no operating system.
 
 use std::io;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -45,11 +46,7 @@ pub(crate) struct Unikernel {
 impl Unikernel {
     /// Builds and boots the image, and returns 0 if it says that it passed.
     pub(crate) fn run(&self) -> Result<u8> {
-        debian::require(PACKAGES)?;
-        let manifest = "--manifest-path=examples/unikernel/Cargo.toml";
-        let features = if self.conformance { "conformance" } else { "" };
-        let image =
-            cargo::build(&["build", "--release", manifest, "--features", features], "unikernel")?;
+        let image = build(if self.conformance { "conformance" } else { "" })?;
 
         let sh = Shell::new()?;
         let sections = cmd!(sh, "size --format=sysv {image}").read()?;
@@ -69,14 +66,29 @@ impl Unikernel {
             Board::Microvm => MICROVM,
             Board::Q35 => "q35",
         };
-        let status = Machine::new(board, MEMORY_MIB, &console)
-            .qemu(["-device", "isa-debug-exit,iobase=0xf4,iosize=4", "-kernel"])
-            .qemu([image])
-            .run(TIMEOUT, || console.drain(&mut io::stdout()))?;
+        let status =
+            machine(board, image, &console).run(TIMEOUT, || console.drain(&mut io::stdout()))?;
         match status.code() {
             Some(PASSED) => Ok(0),
             Some(FAILED) => Ok(1),
             _ => bail!("the machine stopped without a result (QEMU's {status})"),
         }
     }
+}
+
+/// A machine whose image answers three pings on Ethernet, and then stops.
+pub(crate) fn ping_responder(console: &Channel) -> Result<Machine> {
+    Ok(machine(MICROVM, build("ping")?, console))
+}
+
+fn build(features: &str) -> Result<PathBuf> {
+    debian::require(PACKAGES)?;
+    let manifest = "--manifest-path=examples/unikernel/Cargo.toml";
+    cargo::build(&["build", "--release", manifest, "--features", features], "unikernel")
+}
+
+fn machine(board: &str, image: PathBuf, console: &Channel) -> Machine {
+    let mut machine = Machine::new(board, MEMORY_MIB, console);
+    machine.qemu(["-device", "isa-debug-exit,iobase=0xf4,iosize=4", "-kernel"]).qemu([image]);
+    machine
 }

@@ -61,7 +61,7 @@ impl Rig {
     ) -> Result<Card> {
         let violations = self.model.platform().model(|card| card.take_violations());
         ensure!(violations.is_empty(), "{violations:?}");
-        let Notes { cqs, qps, srq, pages } =
+        let Notes { cqs, qps, srq, pages, .. } =
             self.notes.lock().expect("nothing panics under it").clone();
         let qps = qps.into_iter().skip(nth * numbers.len()).zip(numbers);
         Ok(Card {

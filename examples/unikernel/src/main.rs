@@ -5,6 +5,8 @@
 #![no_main]
 
 mod board;
+#[cfg(feature = "ping")]
+mod ping;
 #[path = "../../tour/mod.rs"]
 mod tour;
 
@@ -37,6 +39,8 @@ fn run(platform: impl Platform, memory: &'static mut OwnMemory) -> Result<(), Fa
     card.wait_for_port(1, Duration::from_mins(1))?;
     say(format_args!("card        up, with {} KiB of DMA memory", card.dma_bytes() >> 10));
     tour::run(card.file()?, memory, &mut say)?;
+    #[cfg(feature = "ping")]
+    ping::answer(card.file()?, &mut say)?;
     #[cfg(feature = "conformance")]
     conform(&card)?;
     Ok(card.close()?)

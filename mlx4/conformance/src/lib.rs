@@ -20,6 +20,7 @@ mod check;
 #[macro_use]
 mod bench;
 mod driver;
+mod ethernet;
 mod loopback;
 mod neutral;
 mod pattern;
@@ -76,6 +77,13 @@ impl<S> Case<S> {
 /// Every case for an mlx4 card.
 pub fn cases<S: Syscalls>() -> impl Iterator<Item = Case<S>> {
     neutral_cases::<Mlx4Driver, S>().chain(queues::cases()).chain(verbs::cases())
+}
+
+/// The cases for raw Ethernet. They need port 1 to be Ethernet, flow steering, and the rights to
+/// use both and to change the port's MTU, which they put back. They take the port's broadcasts and
+/// stray frames for a moment, so they are not for a machine that others use.
+pub fn ethernet_cases<S: Syscalls>() -> impl Iterator<Item = Case<S>> {
+    ethernet::cases()
 }
 
 /// The cases that hold for any provider.

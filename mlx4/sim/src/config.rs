@@ -112,6 +112,7 @@ fn real_caps() -> DeviceCaps {
         | Features::UD_PORT_CHECK
         | Features::UD_MULTICAST
         | Features::ROCE
+        | Features::KEEP_FCS
         | Features::UDP_RSS
         | Features::UNICAST_STEERING
         | Features::MULTICAST_STEERING

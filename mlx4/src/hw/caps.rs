@@ -33,6 +33,8 @@ flags! {
         const UD_MULTICAST = 1 << 21;
         /// RDMA over Ethernet.
         const ROCE = 1 << 30;
+        /// A queue can keep the FCS of its frames. Linux creates no work queue without this.
+        const KEEP_FCS = 1 << 34;
         /// RSS on UDP ports.
         const UDP_RSS = 1 << 40;
         /// Steers unicast frames through the group table.

@@ -285,6 +285,8 @@ bit_fields! {
         srqn, set_srqn: u32 = srq[0..24];
         /// Whether received frames keep their VLAN tag.
         keep_vlan, set_keep_vlan: bool = receive_options[30..31];
+        /// Whether received frames keep their FCS.
+        keep_fcs, set_keep_fcs: bool = receive_options[29..30];
         /// Whether a short message is written into its receive WQE, not its buffers.
         inline_receive, set_inline_receive: bool = receive_options[25..26];
     }

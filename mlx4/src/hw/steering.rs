@@ -10,6 +10,13 @@ pub const BLOCK_LOOPBACK: u32 = 1 << 30;
 /// The opcode modifier of `WriteMcg` that writes the group for frames which match no other.
 pub const WRITE_DEFAULT_GROUP: u8 = 1;
 
+/// The low bits of [`RuleHeader::priority`], which rank the rules of one domain.
+pub const MAX_PRIORITY: u16 = 0xfff;
+/// The domain of the rules that programs make.
+pub const USER_DOMAIN: u16 = 0x1000;
+/// The domain of the rules that a driver makes, for addresses and for multicast groups.
+pub const GROUP_DOMAIN: u16 = 0x5000;
+
 codes! {
     /// What a group's key is.
     GroupProtocol: u8 {

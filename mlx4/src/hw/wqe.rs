@@ -242,10 +242,18 @@ layout! {
 impl ControlSegment {
     /// In `owner_opcode`: set on odd laps of the ring, and in a ring that has not been used.
     pub const OWNER: u32 = 1 << 31;
+    /// In `owner_opcode`: the headers of an [`SendOpcode::Lso`] may cross a [`CHUNK`].
+    pub const LARGE_HEADER: u32 = 1 << 6;
     /// In `qpn_size`: wait for earlier reads and atomics.
     pub const FENCE: u32 = 1 << 6;
     /// In `qpn_size`: insert the top 16 bits as an 802.1Q tag.
     pub const INSERT_VLAN: u32 = 1 << 14;
+
+    /// Whether a raw Ethernet QP with this number can post by BlueFlame, which puts the number
+    /// where the bits that insert a VLAN tag are.
+    pub const fn suits_raw_blueflame(qpn: u32) -> bool {
+        qpn & 0xc0 == 0
+    }
 
     /// The `owner_opcode` of WQE number `index` in a ring of `slots`, a power of two.
     #[inline]

@@ -43,6 +43,8 @@ pub(super) struct Setup<R> {
     pub(super) first: Numbers,
     pub(super) events: EventQueue<R>,
     pub(super) ports: Ports,
+    /// Whether the card steers by rules, as Ethernet needs, and so has no table of groups.
+    pub(super) has_rules: bool,
     pub(super) roce: Roce,
     /// A bit for each entry in use in the second half of the multicast table.
     pub(super) chained_groups: u128,
@@ -82,7 +84,9 @@ impl<R: Registers> Hardware<R> {
         let ports = Ports::choose(platform, &mut self.firmware, profile, &caps)?;
 
         self.map_icm(platform, &plan).map_err(failed_to("give the card its context memory"))?;
-        self.init_hca(platform, &caps, &plan).map_err(failed_to("initialise the card"))?;
+        let has_rules = ports.has_ethernet() && caps.has_flow_steering();
+        self.init_hca(platform, &caps, &plan, has_rules)
+            .map_err(failed_to("initialise the card"))?;
         let events = (self.start_events(platform, profile, &caps, &plan, geometry.reserved_mtts))
             .map_err(failed_to("create the event queue"))?;
         let node = port::read_attribute(platform, &mut self.firmware, 1, Attribute::NodeInfo, 0)
@@ -101,6 +105,7 @@ impl<R: Registers> Hardware<R> {
             first,
             events,
             ports,
+            has_rules,
             roce,
             chained_groups: 0,
         })
@@ -182,6 +187,7 @@ impl<R: Registers> Hardware<R> {
         platform: &impl Platform,
         caps: &DeviceCaps,
         plan: &IcmPlan,
+        has_rules: bool,
     ) -> Result<(), Fault> {
         let mut hca = InitHca { version: InitHca::VERSION, ..InitHca::ZERO };
         let mut flags = HcaFlags::UD_PORT_CHECK;
@@ -193,6 +199,9 @@ impl<R: Registers> Hardware<R> {
         hca.set_windows(caps.features().contains(Features::MEMORY_WINDOWS));
         hca.log_uars = uar_count(caps).trailing_zeros() as u8;
         plan.describe(caps, &mut hca);
+        if has_rules {
+            plan.describe_rules(&mut hca);
+        }
         self.firmware.run(platform, Command::new(Opcode::InitHca, 0).mailbox(&hca)).map(drop)
     }
 
@@ -245,8 +254,8 @@ fn first_numbers(
         pd: fit("Profile::pds", profile.pds, caps.reserved_pds().into(), end(caps.log_max_pds()))?,
         cq: fit("Profile::cqs", profile.cqs, geometry.reserved_cqs, end(caps.log_max_cqs()))?,
         qp: fit(
-            "Profile::qps",
-            profile.qps,
+            "Profile::qps with work_queues",
+            profile.qps.saturating_add(profile.work_queues),
             geometry.reserved_qps,
             end(caps.log_max_qps()).min(XRC_QPN.into()),
         )?,

@@ -10,7 +10,7 @@ use uverbs::sys::{
     Blocks, Descriptor, Driver, FastPages, PageList, PageRequest, Pages, RegisterPage, SharedBytes,
     Syscalls,
 };
-use uverbs::{Errno, Error, Fault, Gid, LinkLayer, NextHop};
+use uverbs::{Errno, Error, Fault, Gid, LinkLayer, LinkSettings, NextHop};
 
 use super::bringup::failed_to;
 use super::card::Shared;
@@ -174,6 +174,17 @@ unsafe impl<P: Platform> Syscalls for File<'_, P> {
                 &mut driver.hardware.firmware,
                 index,
             )
+        })
+    }
+
+    fn link(&self, port: u8) -> Result<LinkSettings, Fault> {
+        let port = self.card.lock(|driver| driver.setup.ports.get(port).map_err(Fault::from))?;
+        Ok(LinkSettings { mac: port.mac, mtu: port.mtu })
+    }
+
+    fn set_mtu(&self, port: u8, mtu: u16) -> Result<(), Fault> {
+        self.card.lock(|driver| {
+            driver.setup.ports.set_mtu(driver.platform, &mut driver.hardware.firmware, port, mtu)
         })
     }
 

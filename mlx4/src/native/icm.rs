@@ -4,7 +4,10 @@ use super::Profile;
 use super::events;
 use crate::hw::U16;
 use crate::hw::caps::{DeviceCaps, EntrySizes};
-use crate::hw::icm::{CmptPart, InitHca, LOG_CMPT_PART, PAGE_SIZE, TableBase};
+use crate::hw::icm::{
+    CmptPart, FlowMatching, HcaFlags, InitHca, LOG_CMPT_PART, PAGE_SIZE, SteeringTable, TableBase,
+};
+use crate::hw::steering::GroupHeader;
 
 /// log2 of the reads and atomics that a QP can answer at once. Linux allows the same.
 pub(super) const LOG_RESPONDER_READS: u8 = 4;
@@ -28,6 +31,8 @@ pub(super) struct Geometry {
     pub(super) reserved_cqs: u64,
     pub(super) reserved_mpts: u64,
     pub(super) reserved_mtts: u64,
+    /// log2 of the bytes of a steering rule.
+    log_rule_size: u8,
 }
 
 impl Geometry {
@@ -51,9 +56,12 @@ impl Geometry {
         reserved_cqs: 128,
         reserved_mpts: 256,
         reserved_mtts: 32,
+        log_rule_size: LOG_GROUP_SIZE,
     };
 
     pub(super) fn of(caps: &DeviceCaps) -> Self {
+        let rule_size =
+            size_of::<GroupHeader>() + usize::from(caps.max_qps_per_rule()) * size_of::<u32>();
         Self {
             sizes: caps.entry_sizes,
             reserved_qps: MIN_RESERVED_QPS.max(1 << caps.log_reserved_qps()),
@@ -62,6 +70,7 @@ impl Geometry {
             reserved_cqs: 1 << caps.log_reserved_cqs(),
             reserved_mpts: 1 << caps.log_reserved_mpts(),
             reserved_mtts: MTTS_PER_CACHE_LINE.max(1 << caps.log_reserved_mtts()),
+            log_rule_size: LOG_GROUP_SIZE.max(rule_size.next_power_of_two().trailing_zeros() as u8),
         }
     }
 }
@@ -107,7 +116,8 @@ pub(super) struct IcmPlan {
 impl IcmPlan {
     pub(super) const fn new(profile: &Profile, geometry: &Geometry) -> Self {
         let sizes = &geometry.sizes;
-        let qps = (geometry.reserved_qps + profile.qps as u64).next_power_of_two();
+        let qps = (geometry.reserved_qps + profile.qps as u64 + profile.work_queues as u64)
+            .next_power_of_two();
         let cqs = (geometry.reserved_cqs + profile.cqs as u64).next_power_of_two();
         let mpts = (geometry.reserved_mpts + profile.regions as u64).next_power_of_two();
         let mtts =
@@ -131,7 +141,7 @@ impl IcmPlan {
             srqs: next.table(srqs, sizes.srq),
             cqs: next.table(cqs, sizes.cq),
             eqs: next.table(eqs, sizes.eq),
-            groups: next.table(1 << LOG_GROUPS, U16::new(1 << LOG_GROUP_SIZE)),
+            groups: next.table(1 << LOG_GROUPS, U16::new(1 << geometry.log_rule_size)),
             mpts: next.table(mpts, sizes.dmpt),
             mtts: next.table(mtts, sizes.mtt),
             address_space: next.address,
@@ -142,6 +152,22 @@ impl IcmPlan {
     pub(super) fn tables(&self) -> impl Iterator<Item = Table> + use<> {
         let Self { cmpts, qps, aux, alt, rdmarc, srqs, cqs, eqs, groups, mpts, mtts, .. } = *self;
         cmpts.into_iter().chain([qps, aux, alt, rdmarc, srqs, cqs, eqs, groups, mpts, mtts])
+    }
+
+    /// Has the firmware keep steering rules where the table of groups would be.
+    pub(super) fn describe_rules(&self, hca: &mut InitHca) {
+        /// The link-layer addresses that Linux has the firmware provide for.
+        const ADDRESSES: U16 = U16::new(8);
+        let log_entry_size = (self.groups.len >> LOG_GROUPS).trailing_zeros() as u8;
+        let groups = core::mem::replace(&mut hca.group_table, SteeringTable::ZERO);
+        hca.flow_table = SteeringTable { log_entry_size, log_hash_size: 0, ..groups };
+        let matching = FlowMatching {
+            protocols: FlowMatching::TCP_AND_UDP,
+            addresses: ADDRESSES,
+            ..FlowMatching::ZERO
+        };
+        (hca.ethernet_flows, hca.infiniband_flows) = (matching, matching);
+        hca.set_hca_flags(hca.hca_flags() | HcaFlags::FLOW_STEERING);
     }
 
     /// Tells the card where the tables are.

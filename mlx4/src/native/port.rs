@@ -20,10 +20,13 @@ use crate::hw::port::{
     SetInfinibandPort,
 };
 
-/// The longest frame of an Ethernet port: 1,500 bytes, the header, a VLAN tag and the FCS.
-const ETHERNET_FRAME: u16 = 1500 + 14 + 4 + 4;
-/// The largest RoCE payload that fits in such a frame.
-const ETHERNET_MTU: Mtu = Mtu::Bytes1024;
+/// What an Ethernet port starts with, and the least that Linux allows.
+const DEFAULT_MTU: u16 = 1500;
+const MIN_MTU: u16 = 68;
+/// The Ethernet header, a VLAN tag and the FCS.
+const FRAMING: u16 = 14 + 4 + 4;
+/// The most that RoCE's headers take of a frame's payload, as Linux counts it.
+const ROCE_HEADERS: u32 = 96;
 
 /// Full membership of the default partition, which is the only one on Ethernet.
 const DEFAULT_PKEY: u16 = 0xffff;
@@ -41,7 +44,7 @@ mod code {
     pub(super) const LINK_UP: u8 = 5;
 }
 
-/// What does not change about a port.
+/// What the driver knows about a port without asking.
 #[derive(Clone, Copy)]
 pub(super) struct Port {
     pub(super) number: u8,
@@ -49,6 +52,8 @@ pub(super) struct Port {
     pub(super) gids: u16,
     pub(super) pkeys: u16,
     pub(super) mac: [u8; 6],
+    /// On Ethernet, the longest payload of a frame.
+    pub(super) mtu: u16,
 }
 
 pub(super) struct Ports([Option<Port>; 2]);
@@ -84,7 +89,7 @@ impl Ports {
                 LinkLayer::InfiniBand => (1 << about.log_gids(), 1 << about.log_pkeys()),
                 LinkLayer::Ethernet => (roce::GIDS as u16, 1),
             };
-            *port = Some(Port { number, link, gids, pkeys, mac: about.mac });
+            *port = Some(Port { number, link, gids, pkeys, mac: about.mac, mtu: DEFAULT_MTU });
         }
         match ports {
             [Some(a), Some(b)]
@@ -102,6 +107,31 @@ impl Ports {
 
     pub(super) fn get(&self, number: u8) -> Result<Port, Errno> {
         self.iter().find(|port| port.number == number).ok_or(Errno::EINVAL)
+    }
+
+    pub(super) fn has_ethernet(&self) -> bool {
+        self.iter().any(|port| port.link == LinkLayer::Ethernet)
+    }
+
+    pub(super) fn set_mtu<R: Registers>(
+        &mut self,
+        platform: &impl Platform,
+        firmware: &mut Firmware<R>,
+        number: u8,
+        mtu: u16,
+    ) -> Result<(), Fault> {
+        let is_it = |port: &&mut Port| (port.number, port.link) == (number, LinkLayer::Ethernet);
+        let port = self.0.iter_mut().flatten().find(is_it).ok_or(Errno::EINVAL)?;
+        let longest = query(platform, firmware, number)?.ethernet_mtu.get().saturating_sub(FRAMING);
+        if !(MIN_MTU..=longest).contains(&mtu) {
+            return Err(Fault::advising(
+                Errno::EINVAL,
+                "it must be at least 68, and fit the card's longest frame",
+            ));
+        }
+        Port { mtu, ..*port }.configure_ethernet(platform, firmware)?;
+        port.mtu = mtu;
+        Ok(())
     }
 
     /// Starts each link. It trains in the background.
@@ -156,7 +186,8 @@ impl Port {
         platform: &impl Platform,
         firmware: &mut Firmware<R>,
     ) -> Result<u64, Fault> {
-        let mut settings = SetEthernetPort { mtu: ETHERNET_FRAME.into(), ..SetEthernetPort::ZERO };
+        let mut settings =
+            SetEthernetPort { mtu: (self.mtu + FRAMING).into(), ..SetEthernetPort::ZERO };
         settings.set_change_mtu(true);
         settings.set_change_pause(!0);
         settings.set_sends_pause(true);
@@ -175,7 +206,9 @@ impl Port {
     ) -> Result<QueryPortReply, Fault> {
         let state = match self.link {
             LinkLayer::InfiniBand => self.infiniband_state(platform, firmware)?,
-            LinkLayer::Ethernet => ethernet_state(&query(platform, firmware, self.number)?),
+            LinkLayer::Ethernet => {
+                ethernet_state(&query(platform, firmware, self.number)?, self.mtu)
+            }
         };
         Ok(QueryPortReply {
             max_msg_sz: 1 << caps.log_max_message(),
@@ -271,7 +304,9 @@ impl Port {
     }
 }
 
-fn ethernet_state(about: &QueryPort) -> QueryPortReply {
+fn ethernet_state(about: &QueryPort, mtu: u16) -> QueryPortReply {
+    let larger = [Mtu::Bytes4096, Mtu::Bytes2048, Mtu::Bytes1024, Mtu::Bytes512];
+    let roce_mtu = larger.into_iter().find(|size| size.bytes() + ROCE_HEADERS <= mtu.into());
     let (active_width, active_speed) = match EthernetSpeed::from_raw(about.link_speed) {
         Some(EthernetSpeed::FiftySix) => (code::WIDTH_4X, code::FDR),
         Some(EthernetSpeed::Forty) => (code::WIDTH_4X, code::QDR),
@@ -285,7 +320,7 @@ fn ethernet_state(about: &QueryPort) -> QueryPortReply {
     QueryPortReply {
         state: state as u8,
         max_mtu: Mtu::Bytes4096 as u8,
-        active_mtu: ETHERNET_MTU as u8,
+        active_mtu: roce_mtu.unwrap_or(Mtu::Bytes256) as u8,
         active_width,
         active_speed,
         phys_state,

@@ -29,9 +29,12 @@ pub struct Profile {
     pub cqs: u32,
     /// Queue pairs.
     pub qps: u32,
+    /// Ethernet receive queues. Each also takes a completion queue, and each group of them a queue
+    /// pair and an extra.
+    pub work_queues: u32,
     /// Shared receive queues.
     pub srqs: u32,
-    /// Completion channels, multicast memberships, and handles on XRC domains and on their queue
+    /// Completion channels, multicast memberships, steering rules, and handles on XRC domains and on their queue
     /// pairs. An XRC domain itself takes a PD, a CQ and a region.
     pub extras: u32,
     /// Memory regions.
@@ -52,6 +55,7 @@ impl Profile {
         pds: 256,
         cqs: 512,
         qps: 512,
+        work_queues: 64,
         srqs: 64,
         extras: 256,
         regions: 4096,
@@ -67,6 +71,7 @@ impl Profile {
         pds: 32,
         cqs: 16,
         qps: 16,
+        work_queues: 16,
         srqs: 4,
         extras: 16,
         regions: 64,
@@ -80,6 +85,7 @@ impl Profile {
             + self.pds as u64
             + self.cqs as u64
             + self.qps as u64
+            + self.work_queues as u64
             + self.srqs as u64
             + self.extras as u64
             + self.regions as u64;

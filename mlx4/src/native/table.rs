@@ -13,7 +13,9 @@ use super::Profile;
 use super::inbox::Mail;
 use super::list::{Field, Link, List, NONE};
 use super::mtt::{Extent, MttAllocator, Run};
-use super::verbs::{Cq, Domain, FastRegion, Membership, Qp, Reference, Region, Srq};
+use super::verbs::{
+    Block, Cq, Domain, FastRegion, Flow, Membership, Qp, Reference, Region, Spreader, Srq, Wq,
+};
 
 /// Among the file's objects, or else among the free slots of its kind.
 const MEMBERSHIP: Field = |slot| &mut slot.link;
@@ -59,6 +61,12 @@ pub(super) enum Object {
     Cq(Cq),
     Qp(Qp),
     Srq(Srq),
+    Wq(Wq),
+    /// An indirection table.
+    Table(Block),
+    /// A QP that only spreads frames over one.
+    Spreader(Spreader),
+    Flow(Flow),
     Channel,
     Membership(Membership),
     Domain(Domain),
@@ -79,7 +87,10 @@ impl Object {
     /// The handles of the objects that must outlive this one.
     pub(super) fn dependencies(&self) -> [u32; 4] {
         match self {
-            Self::Qp(qp) => [qp.pd, qp.send_cq, qp.receive_cq, qp.srq],
+            Self::Qp(qp) | Self::Wq(Wq { qp, .. }) => [qp.pd, qp.send_cq, qp.receive_cq, qp.srq],
+            Self::Table(block) => [block.first, NONE, NONE, NONE],
+            Self::Spreader(spreader) => [spreader.pd, spreader.table, NONE, NONE],
+            Self::Flow(flow) => [flow.qp, NONE, NONE, NONE],
             Self::Srq(srq) => [srq.pd, srq.cq, srq.domain, NONE],
             Self::Cq(cq) => [cq.channel, cq.backing, NONE, NONE],
             Self::Membership(membership) => [membership.qp, NONE, NONE, NONE],
@@ -93,11 +104,19 @@ impl Object {
         }
     }
 
+    /// The work queues of a table, which has more dependencies than a list has room for.
+    fn members(&self) -> Range<u32> {
+        if let Self::Table(block) = self { block.handles() } else { 0..0 }
+    }
+
     fn kind(&self) -> Option<Kind> {
         match self {
             Self::Pd => Some(Kind::Pd),
             Self::Cq(_) => Some(Kind::Cq),
-            Self::Qp(_) => Some(Kind::Qp),
+            Self::Qp(_) | Self::Spreader(_) => Some(Kind::Qp),
+            Self::Wq(_) => Some(Kind::Wq),
+            Self::Table(_) => Some(Kind::Table),
+            Self::Flow(_) => Some(Kind::Flow),
             Self::Srq(_) => Some(Kind::Srq),
             Self::Channel => Some(Kind::Channel),
             Self::Domain(_) => Some(Kind::Domain),
@@ -127,6 +146,7 @@ pub(super) enum Kind {
     Pd,
     Cq,
     Qp,
+    Wq,
     Srq,
     /// What the card has no number for.
     Extra,
@@ -137,6 +157,9 @@ pub(super) enum Kind {
     Channel,
     /// It takes the slot of a PD.
     Domain,
+    /// Takes the slot of an extra, as a flow does.
+    Table,
+    Flow,
 }
 
 /// A number or an index of each kind that the card has.
@@ -185,7 +208,7 @@ impl DerefMut for Slots {
 
 pub(super) struct Table {
     slots: Slots,
-    stretches: [Stretch; 7],
+    stretches: [Stretch; 8],
     mtts: MttAllocator,
 }
 
@@ -203,6 +226,7 @@ impl Table {
             (Kind::Pd, profile.pds, first.pd, "raise Profile::pds"),
             (Kind::Cq, profile.cqs, first.cq, "raise Profile::cqs"),
             (Kind::Qp, profile.qps, first.qp, "raise Profile::qps"),
+            (Kind::Wq, profile.work_queues, first.qp + profile.qps, "raise Profile::work_queues"),
             (Kind::Srq, profile.srqs, first.srq, "raise Profile::srqs"),
             (Kind::Extra, profile.extras, 0, "raise Profile::extras"),
             (Kind::Region, profile.regions, first.mpt, "raise Profile::regions"),
@@ -243,8 +267,8 @@ impl Table {
     pub(super) fn replace(&mut self, handle: u32, object: Object) {
         let Some(slot) = self.slots.get_mut(handle as usize) else { return };
         let old = core::mem::replace(&mut slot.object, object);
-        for (dependencies, change) in [(old.dependencies(), -1), (object.dependencies(), 1)] {
-            for dependency in dependencies {
+        for (object, change) in [(&old, -1), (&object, 1)] {
+            for dependency in object.dependencies().into_iter().chain(object.members()) {
                 if let Some(slot) = self.slots.get_mut(dependency as usize) {
                     slot.dependents = slot.dependents.wrapping_add_signed(change);
                 }

@@ -181,7 +181,7 @@ pub(super) fn failure(part: Part, cqe: &Cqe) -> Option<WorkError> {
 }
 
 #[cold]
-fn decode_error(syndrome: u8, vendor_code: u8) -> WorkError {
+pub(super) fn decode_error(syndrome: u8, vendor_code: u8) -> WorkError {
     let status = match Syndrome::from_raw(syndrome) {
         Some(Syndrome::LocalLength) => WorkStatus::LocalLength,
         Some(Syndrome::LocalQpOperation) => WorkStatus::LocalOperation,

@@ -6,6 +6,7 @@ use uverbs::{Attachment, Error, QpType};
 use super::inline;
 use super::ledger::LedgerShape;
 use super::ring::Shape;
+use crate::abi;
 use crate::hw::wqe::{
     CHUNK, ControlSegment, DataSegment, DatagramSegment, MAX_SEND_SIZE, PREFETCH_WINDOW,
     RemoteAddressSegment,
@@ -134,6 +135,18 @@ impl Geometry {
                 ..*wanted
             },
         })
+    }
+
+    /// The private request for a queue pair with these rings, at `buf_addr`.
+    pub(super) fn describe(&self, buf_addr: u64, db_addr: u64) -> abi::CreateQp {
+        abi::CreateQp {
+            buf_addr,
+            db_addr,
+            log_sq_bb_count: self.send.ring.slots.trailing_zeros() as u8,
+            log_sq_stride: self.send.ring.stride.trailing_zeros() as u8,
+            inl_recv_sz: self.limits.inline_receive,
+            ..abi::CreateQp::default()
+        }
     }
 
     /// The bytes that the card uses.

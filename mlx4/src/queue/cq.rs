@@ -1,5 +1,7 @@
 //! Creating, resizing and destroying completion queues, and keeping them from overrunning.
 
+use core::ptr::NonNull;
+
 use uverbs::Error;
 use uverbs::abi::{self as verbs, CreateCqEx, DestroyCq, ResizeCq};
 use uverbs::sys::{PageRequest, Pages, Syscalls};
@@ -7,8 +9,9 @@ use uverbs::sys::{PageRequest, Pages, Syscalls};
 use super::cqe_ring::{CqeRing, Place};
 use super::ring::Shape;
 use super::table::Hint;
-use super::{Cq, Queues, address};
-use crate::abi;
+use super::{Cq, Queues, address, create_on};
+use crate::hw::uar::CqRecord;
+use crate::{Context, abi};
 
 /// The owner bit and the 24-bit consumer index cannot describe a larger ring.
 const MAX_CAPACITY: u32 = (1 << 23) - 1;
@@ -43,6 +46,55 @@ pub(super) struct CompletionQueue {
     users: u32,
 }
 
+impl CompletionQueue {
+    pub(super) fn shape<S: Syscalls>(
+        context: &Context<'_, S>,
+        capacity: u32,
+    ) -> Result<Shape, Error> {
+        let limit = context.device().max_cqe.min(MAX_CAPACITY);
+        Error::check_limit("the capacity of a completion queue", capacity.into(), limit.into())?;
+        let stride = context.provider().cqe_size() as u32;
+        Ok(Shape { slots: (capacity.max(1) + 1).next_power_of_two(), stride })
+    }
+
+    /// Creates one of `shape`, with the other settings of `request`.
+    ///
+    /// # Safety
+    ///
+    /// `record` is zeroed, and nothing else uses or frees it until the queue is destroyed.
+    pub(super) unsafe fn create<S: Syscalls>(
+        context: &Context<'_, S>,
+        shape: Shape,
+        request: CreateCqEx,
+        node: Option<u16>,
+        record: NonNull<CqRecord>,
+    ) -> Result<Self, Error> {
+        let request = CreateCqEx { cqe: shape.slots - 1, ..request };
+        let pages =
+            context.allocate_pages(&PageRequest { node, ..PageRequest::new(shape.bytes()) })?;
+        let start = pages.bytes.cast::<u8>();
+        let private = abi::CreateCq { buf_addr: address(start), db_addr: address(record) };
+        // Zeros would look like completions; the kernel or the firmware sets each entry's owner bit.
+        // SAFETY: the ring and the record are freed only once the queue is destroyed.
+        let ((reply, response), pages) =
+            unsafe { create_on(context, pages, shape.bytes(), &request, &private) }?;
+        // SAFETY: as above.
+        let ring = unsafe { CqeRing::new(start, shape, record) };
+        Ok(Self {
+            ring,
+            front: ring.front(),
+            recent: Hint::NONE,
+            has_timestamps: request.flags & verbs::CQ_FLAGS_TIMESTAMP_COMPLETION != 0,
+            sequence: (request.comp_channel >= 0).then_some(1),
+            pages,
+            handle: reply.base.cq_handle,
+            response,
+            reserved: 0,
+            users: 0,
+        })
+    }
+}
+
 impl<S: Syscalls> Queues<'_, S> {
     /// Creates a completion queue with room for at least `capacity` completions: the sum of the
     /// depths of the queues that will complete on it.
@@ -60,36 +112,18 @@ impl<S: Syscalls> Queues<'_, S> {
     ///
     /// As for [`create_cq`](Self::create_cq).
     pub fn create_cq_with(&mut self, config: &CqConfig) -> Result<Cq, Error> {
-        let (shape, vacancy) = (self.cq_shape(config.capacity)?, self.table.vacancy()?);
+        let (shape, vacancy) =
+            (CompletionQueue::shape(self.context, config.capacity)?, self.table.vacancy()?);
         let request = CreateCqEx {
             user_handle: vacancy.tag(),
-            cqe: shape.slots - 1,
             comp_vector: config.vector,
             comp_channel: if config.notifications { self.channel()?.cast_signed() } else { -1 },
             flags: if config.timestamps { verbs::CQ_FLAGS_TIMESTAMP_COMPLETION } else { 0 },
             ..CreateCqEx::default()
         };
-        let pages = self.context.allocate_pages(&PageRequest::new(shape.bytes()))?;
-        let (start, record) = (pages.bytes.cast::<u8>(), self.fresh_record(vacancy));
-        let private = abi::CreateCq { buf_addr: address(start), db_addr: address(record) };
-        // Zeros would look like completions; the kernel or the firmware sets each entry's owner bit.
-        // SAFETY: the ring and the record are freed only once the queue is destroyed.
-        let ((reply, response), pages) =
-            unsafe { self.create_on(pages, shape.bytes(), &request, &private) }?;
-        // SAFETY: as above.
-        let ring = unsafe { CqeRing::new(start, shape, record) };
-        let queue = CompletionQueue {
-            ring,
-            front: ring.front(),
-            recent: Hint::NONE,
-            has_timestamps: config.timestamps,
-            sequence: config.notifications.then_some(1),
-            pages,
-            handle: reply.base.cq_handle,
-            response,
-            reserved: 0,
-            users: 0,
-        };
+        let record = self.fresh_record(vacancy);
+        // SAFETY: the record is this slot's until the queue is destroyed.
+        let queue = unsafe { CompletionQueue::create(self.context, shape, request, None, record) }?;
         Ok(self.table.insert(vacancy, queue))
     }
 
@@ -101,7 +135,8 @@ impl<S: Syscalls> Queues<'_, S> {
     /// [`Error::OverLimit`] if the device has no such size, or if its queues could overrun it;
     /// [`Error::StaleHandle`]; or a failed allocation or command. Nothing has changed.
     pub fn resize_cq(&mut self, cq: Cq, capacity: u32) -> Result<(), Error> {
-        let (queue, shape) = (self.table.find(cq)?, self.cq_shape(capacity)?);
+        let (queue, shape) =
+            (self.table.find(cq)?, CompletionQueue::shape(self.context, capacity)?);
         let request = ResizeCq { cq_handle: queue.handle, cqe: shape.slots - 1 };
         check_total_depth(queue.reserved.into(), request.cqe)?;
         // The kernel would report success, and stay on the old ring.
@@ -113,20 +148,13 @@ impl<S: Syscalls> Queues<'_, S> {
         let private = abi::ResizeCq { buf_addr: address(start) };
         // SAFETY: the new ring is freed only once the queue has left it, as it now has the old one.
         unsafe {
-            let (_, pages) = self.create_on(pages, shape.bytes(), &request, &private)?;
+            let (_, pages) = create_on(self.context, pages, shape.bytes(), &request, &private)?;
             let queue = self.table.find_mut(cq)?;
             queue.ring = queue.ring.move_to(start, shape);
             queue.front = queue.ring.front();
             self.context.backend().free(core::mem::replace(&mut queue.pages, pages));
         }
         Ok(())
-    }
-
-    fn cq_shape(&self, capacity: u32) -> Result<Shape, Error> {
-        let limit = self.context.device().max_cqe.min(MAX_CAPACITY);
-        Error::check_limit("the capacity of a completion queue", capacity.into(), limit.into())?;
-        let stride = self.context.provider().cqe_size() as u32;
-        Ok(Shape { slots: (capacity.max(1) + 1).next_power_of_two(), stride })
     }
 
     /// How many completions a queue really has room for.

@@ -7,6 +7,7 @@ mod cq;
 mod cqe_ring;
 mod datagram;
 mod doorbell;
+pub mod ethernet;
 mod handle;
 mod inline;
 mod keys;
@@ -129,33 +130,6 @@ impl<'c, S: Syscalls> Queues<'c, S> {
         self.doorbell.give_up_blueflame(self.context.provider());
     }
 
-    /// Runs a command that pins the first `pinned` bytes of `pages`, and frees them if it fails.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Context::execute_private`]; the pages are this context's.
-    unsafe fn create_on<C: Command>(
-        &self,
-        pages: Pages,
-        pinned: usize,
-        request: &C,
-        private: &PrivateRequest<Mlx4<S>, C>,
-    ) -> Result<(Replies<S, C>, Pages), Error>
-    where
-        Mlx4<S>: Private<C>,
-    {
-        // SAFETY: the caller's contract, and a command that fails leaves nothing that uses the pages.
-        unsafe {
-            match self.context.execute_private(request, private) {
-                Ok(replies) => Ok((replies, pages)),
-                Err(error) => {
-                    self.context.backend().free(pages);
-                    Err(self.context.explain_pin_failure(error, pinned as u64))
-                }
-            }
-        }
-    }
-
     /// Memory for a ring and, on later pages that the card is not given, for its private part.
     /// Returns where that part starts.
     fn allocate_ring(&self, ring: usize, private: usize) -> Result<(Pages, usize), Error> {
@@ -183,6 +157,33 @@ impl<'c, S: Syscalls> Queues<'c, S> {
             let record = self.records.bytes.cast::<CqRecord>().add(slot.index());
             record.write_volatile(CqRecord::ZERO);
             record
+        }
+    }
+}
+
+/// Runs a command that pins the first `pinned` bytes of `pages`, and frees them if it fails.
+///
+/// # Safety
+///
+/// As for [`Context::execute_private`]; the pages are this context's.
+unsafe fn create_on<S: Syscalls, C: Command>(
+    context: &Context<'_, S>,
+    pages: Pages,
+    pinned: usize,
+    request: &C,
+    private: &PrivateRequest<Mlx4<S>, C>,
+) -> Result<(Replies<S, C>, Pages), Error>
+where
+    Mlx4<S>: Private<C>,
+{
+    // SAFETY: the caller's contract, and a command that fails leaves nothing that uses the pages.
+    unsafe {
+        match context.execute_private(request, private) {
+            Ok(replies) => Ok((replies, pages)),
+            Err(error) => {
+                context.backend().free(pages);
+                Err(context.explain_pin_failure(error, pinned as u64))
+            }
         }
     }
 }

@@ -16,9 +16,9 @@ const MAX_MESSAGE: u64 = 1 << 31;
 /// It is posted with the same calls, and its completions carry no buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sge {
-    iova: u64,
+    pub(super) iova: u64,
     pub(super) len: u32,
-    lkey: u32,
+    pub(super) lkey: u32,
 }
 
 impl Sge {

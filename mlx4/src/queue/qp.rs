@@ -10,9 +10,9 @@ use super::config::Geometry;
 use super::ledger::Ledger;
 use super::multicast::MembershipId;
 use super::{Cq, Qp, QpConfig, QpId, QpLimits, Queues, Reliable, Srq, Transport, XrcDomain};
-use super::{address, receive, send};
+use super::{address, create_on, receive, send};
 use crate::hw::{MASK_24, uar};
-use crate::{Context, Pd, abi};
+use crate::{Context, Pd};
 
 /// What the data path reads comes first.
 #[repr(C)]
@@ -116,7 +116,7 @@ impl QueuePair {
         unsafe {
             receive::announce(self.record, 0);
             if self.pages.is_some() {
-                send::disown_all(&mut self.send);
+                send::disown_all(self.send.ring);
             }
         }
         self.control.init(context)?;
@@ -224,16 +224,10 @@ impl<'c, S: Syscalls> Queues<'c, S> {
             qp_type: transport as u8,
             ..CreateQp::default()
         };
-        let private = abi::CreateQp {
-            buf_addr: address(start),
-            db_addr: address(record),
-            log_sq_bb_count: geometry.send.ring.slots.trailing_zeros() as u8,
-            log_sq_stride: geometry.send.ring.stride.trailing_zeros() as u8,
-            inl_recv_sz: limits.inline_receive,
-            ..abi::CreateQp::default()
-        };
+        let private = geometry.describe(address(start), address(record));
         // SAFETY: the rings and the record are freed only once the queue pair is destroyed.
-        let ((reply, ()), pages) = unsafe { self.create_on(pages, pinned, &request, &private) }?;
+        let ((reply, ()), pages) =
+            unsafe { create_on(self.context, pages, pinned, &request, &private) }?;
 
         let number = reply.qpn & MASK_24;
         // SAFETY: it was just created on these rings, and goes with them.

@@ -8,9 +8,10 @@ use uverbs::{PostError, QpType, Rejected, Work};
 use zerocopy::{Immutable, IntoBytes};
 
 use super::doorbell::Doorbell;
-use super::ledger::{self, Ledger};
+use super::ledger;
 use super::payload::{Bounds, Payload, Use};
 use super::qp::QueuePair;
+use super::ring::Ring;
 use super::{Qp, Queues, Reliable, Transport, ring};
 use crate::hw::U32;
 use crate::hw::wqe::{CHUNK, ControlFlags, ControlSegment, MAX_SEND_SIZE, SIZE_UNIT, SendOpcode};
@@ -252,14 +253,14 @@ fn control_segment<H>(
 /// # Safety
 ///
 /// The queue pair is in reset, or not yet created.
-pub(super) unsafe fn disown_all(queue: &mut Ledger) {
+pub(super) unsafe fn disown_all(wqes: Ring) {
     let control =
         ControlSegment { owner_opcode: U32::new(ControlSegment::OWNER), ..ControlSegment::ZERO };
-    for wqe in (0..queue.ring.slots()).map(|index| queue.ring.slot(index)) {
+    for wqe in (0..wqes.slots()).map(|index| wqes.slot(index)) {
         // SAFETY: the caller's contract, and a slot has `stride` bytes.
         unsafe {
             ring::store(wqe, &control);
-            ledger::stamp(wqe, queue.ring.stride() / CHUNK - 1);
+            ledger::stamp(wqe, wqes.stride() / CHUNK - 1);
         }
     }
 }

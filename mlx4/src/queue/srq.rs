@@ -8,7 +8,7 @@ use super::config::MAX_DEPTH;
 use super::ledger::{Ledger, LedgerShape};
 use super::ring::Shape;
 use super::shared::SharedRing;
-use super::{Cq, Queues, Srq, XrcDomain};
+use super::{Cq, Queues, Srq, XrcDomain, create_on};
 use crate::hw::MASK_24;
 use crate::hw::cqe::Cqe;
 use crate::hw::qp::XRC_QPN;
@@ -122,7 +122,7 @@ impl<'c, S: Syscalls> Queues<'c, S> {
             abi::CreateSrq { buf_addr: super::address(start), db_addr: super::address(record) };
         // SAFETY: the ring and the record are freed only once the queue is destroyed.
         let ((reply, response), pages) =
-            unsafe { self.create_on(pages, pinned, &request, &private) }?;
+            unsafe { create_on(self.context, pages, pinned, &request, &private) }?;
 
         let (handle, number) = (reply.srq_handle, response.srqn & MASK_24);
         let config = SrqConfig { pieces: shape.pieces, ..*config };

@@ -8,6 +8,7 @@ mod events;
 mod files;
 mod fork;
 mod ioctl;
+mod link;
 mod marks;
 mod neighbour;
 mod netlink;
@@ -40,7 +41,7 @@ use crate::sys::{
     Blocks, Descriptor, Driver, ForkMark, Mmio, PageRequest, Pages, RegisterPage, SharedBytes,
     Syscalls,
 };
-use crate::{Errno, Error, Fault, Gid, NextHop, abi};
+use crate::{Errno, Error, Fault, Gid, LinkSettings, NextHop, abi};
 
 /// One open uverbs file.
 ///
@@ -230,6 +231,14 @@ unsafe impl Syscalls for Linux {
 
     fn pkey(&self, port: u8, index: u16) -> Result<u16, Fault> {
         device::pkey(self.sysfs.as_fd(), port, index)
+    }
+
+    fn link(&self, port: u8) -> Result<LinkSettings, Fault> {
+        link::settings(self.sysfs.as_fd(), port)
+    }
+
+    fn set_mtu(&self, port: u8, mtu: u16) -> Result<(), Fault> {
+        link::set_mtu(self.sysfs.as_fd(), port, mtu)
     }
 
     fn next_hop(&self, port: u8, gid_index: u8, peer: &Gid) -> Result<NextHop, Fault> {

@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: builds and runs the package `bench`.
 
+mod dpdk;
 mod publish;
 
 use std::ffi::OsString;
@@ -17,8 +18,17 @@ use crate::guest::Guest;
 use crate::{cargo, debian};
 
 /// The peers, a compiler for their side of the benchmarks, and a counter of system calls.
-pub(crate) const PACKAGES: &[&str] =
-    &["gcc", "ibverbs-providers", "libc6-dev", "libibverbs-dev", "libucx-dev", "strace"];
+pub(crate) const PACKAGES: &[&str] = &[
+    "gcc",
+    "ibverbs-providers",
+    "libbsd-dev",
+    "libc6-dev",
+    "libibverbs-dev",
+    "librte-mempool-ring23",
+    "librte-net-mlx4-23",
+    "libucx-dev",
+    "strace",
+];
 
 /// What to time.
 #[derive(Args, Default)]
@@ -82,7 +92,11 @@ impl Bench {
                 &mut io::stderr(),
             );
         }
-        let mut child = Command::new(program).args(&command[1..]).stdout(Stdio::piped()).spawn()?;
+        let mut child = Command::new(program)
+            .env("DPDK_PEER", dpdk::build(program)?)
+            .args(&command[1..])
+            .stdout(Stdio::piped())
+            .spawn()?;
         let copied = child.stdout.take().map(|mut output| io::copy(&mut output, stdout));
         let status = child.wait()?;
         copied.transpose()?;

@@ -15,8 +15,8 @@ use anyhow::{Result, bail, ensure};
 use clap::{Parser, value_parser};
 
 pub(crate) use self::kernel::Kernel;
-use crate::debian;
 use crate::machine::{Channel, MICROVM, Machine, QEMU_PACKAGE, path_of, qemu_version};
+use crate::{debian, unikernel};
 
 /// What a guest needs, and the rdma-core tools that people run in one.
 pub(crate) const PACKAGES: &[&str] = &[
@@ -45,6 +45,9 @@ pub(crate) struct Guest {
     /// Make the ports Ethernet, load mlx4_en and bring the interfaces up
     #[arg(long)]
     pub(crate) ethernet: bool,
+    /// Cable in a second machine, whose unikernel answers three pings to 198.51.100.9
+    #[arg(long, requires = "ethernet")]
+    pub(crate) unikernel: bool,
     /// Add an IOMMU and bind the first card, 0000:00:04.0, to vfio-pci
     #[arg(long)]
     pub(crate) vfio: bool,
@@ -119,11 +122,17 @@ impl Guest {
             &self.kernel_arguments(),
         ]);
 
+        let mut unikernel_console = Channel::new()?;
+        if self.unikernel {
+            machine.neighbour(&unikernel::ping_responder(&unikernel_console)?);
+        }
+
         let [output, errors, status] = &mut ports;
         let exit = machine.run(Duration::from_secs(self.timeout), || {
             if self.kernel_log {
                 console.drain(stderr)?;
             }
+            unikernel_console.drain(stderr)?;
             output.drain(stdout)?;
             errors.drain(stderr)
         })?;

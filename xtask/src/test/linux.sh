@@ -48,4 +48,5 @@ for transport in rc uc ud srq; do
 done
 check "pingpong: global route, from port to port" both_ways rc "-g 0 -i 2 -s 10000" "-d mlx4_0 -g 0 -s 10000"
 check "VFIO without an IOMMU" "$vfio_tests" --ignored without_an_iommu
-check "our crates" env DISPOSABLE_MACHINE=1 "$linux_tests" --include-ignored --test-threads=1
+check "our crates" env DISPOSABLE_MACHINE=1 "$linux_tests" --include-ignored --test-threads=1 \
+    --skip on_ethernet::

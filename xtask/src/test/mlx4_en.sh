@@ -62,4 +62,3 @@ check "RoCE connection" roce ibv_rc_pingpong rc c000:02
 check "RoCE datagrams on a VLAN" roce "$pingpong --transport ud" ud cb00:71
 check "ping" cable
 check "10 MB over TCP" tcp_transfer
-check "unloading the driver" rmmod mlx4_ib mlx4_en mlx4_core

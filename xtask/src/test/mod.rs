@@ -46,7 +46,7 @@ enum Tier {
     Unikernel,
     /// rdma-core's Python suite on the model
     Conformance,
-    /// Linux's Ethernet driver between two cabled cards
+    /// Linux's Ethernet driver between cabled cards, and our raw Ethernet against it
     Ethernet,
     /// One sample of each benchmark, to see that they run and that their rings agree
     Bench,
@@ -73,7 +73,9 @@ impl Tier {
             Self::Linux6_1 => Some(Guest { kernel: Kernel::V6_1, rxe: true, cqe32: true, ..guest }),
             Self::Vfio => Some(Guest { vfio: true, cards: 2, ..guest }),
             // Two CPUs, so that the driver spreads frames over two rings.
-            Self::Ethernet => Some(Guest { ethernet: true, cards: 2, cpus: 2, ..guest }),
+            Self::Ethernet => {
+                Some(Guest { ethernet: true, unikernel: true, cards: 2, cpus: 2, ..guest })
+            }
             Self::Conformance | Self::Differential | Self::Bench | Self::Harness => Some(guest),
         }
     }
@@ -118,7 +120,11 @@ impl Tier {
                 Ok(())
             }
             Self::Conformance => conformance::run(Kernel::V6_12),
-            Self::Ethernet => self.in_guest(include_str!("mlx4_en.sh"), &["pingpong"]),
+            Self::Ethernet => {
+                let script =
+                    [include_str!("mlx4_en.sh"), include_str!("raw_ethernet.sh")].join("\n");
+                self.in_guest(&script, &["pingpong", "tcp_echo", "forward", "linux"])
+            }
             Self::Bench => Bench::check(),
             Self::Targets => targets::run(),
             Self::Package => package::run().and_then(|()| package::check_features()),

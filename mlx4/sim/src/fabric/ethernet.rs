@@ -2,6 +2,7 @@
 //!
 //! The switch floods: every other port on it sees every frame, and keeps those that it steers.
 
+use crc::{CRC_32_ISO_HDLC, Crc};
 use mlx4::hw::cqe::{PacketStatus, ReceiveOpcode, Syndrome};
 use mlx4::hw::qp::Service;
 use mlx4::hw::wqe::{ControlFlags, ControlSegment, LsoHeader, SendOpcode};
@@ -18,6 +19,7 @@ use crate::card::keys::Extent;
 use crate::card::port::{MAX_ETHERNET_MTU, report_vlan};
 use crate::card::steering::Headers;
 
+static FCS: Crc<u32> = Crc::<u32>::new(&CRC_32_ISO_HDLC);
 const FCS_SIZE: usize = 4;
 /// Shorter frames are padded. The FCS is not counted.
 const MIN_FRAME: usize = 60;
@@ -134,14 +136,17 @@ impl<H: Host> Card<H> {
     ) -> Option<()> {
         let steered = self.chip.qps.receiver(qpn, port, Service::Raw)?;
         let (qpn, hash) = steered.rss.as_ref().map_or((qpn, 0), |rss| frame.spread(rss));
-        let keeps_tag = self.chip.qps.receiver(qpn, port, Service::Raw)?.context.keep_vlan();
+        let context = &self.chip.qps.receiver(qpn, port, Service::Raw)?.context;
+        let keeps_tag = context.keep_vlan();
+        let fcs = context.keep_fcs().then(|| FCS.checksum(bytes).to_le_bytes());
+        let fcs = fcs.as_slice().as_flattened();
         let mut receive = self.take_receive(qpn, None)?;
 
         let removed = if frame.headers.vlan.is_some() && !keeps_tag { VLAN_TAG } else { 0..0 };
-        let length = (bytes.len() - removed.len()) as u32;
+        let length = (bytes.len() - removed.len() + fcs.len()) as u32;
         let written = self.resolve_scatter(&receive, length, extents).and_then(|()| {
             Cursor::new(extents)
-                .write_all(&mut self.bus, [&bytes[..removed.start], &bytes[removed.end..]])
+                .write_all(&mut self.bus, [&bytes[..removed.start], &bytes[removed.end..], fcs])
         });
         let cqe = &mut receive.cqe;
         match written {

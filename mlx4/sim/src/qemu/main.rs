@@ -14,7 +14,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Command, ExitCode};
+use std::process::{Child, Command, ExitCode};
 
 use anyhow::{Context, Result};
 use clap::{Parser, value_parser};
@@ -53,6 +53,9 @@ struct Options {
     /// Write every firmware command, with its mailboxes, to a file
     #[arg(long, value_name = "FILE")]
     command_log: Option<PathBuf>,
+    /// A word of the command line of a second QEMU, whose one card is on the same switches
+    #[arg(long, value_name = "WORD", allow_hyphen_values = true)]
+    neighbour: Vec<OsString>,
     /// QEMU's command line, without the cards
     #[arg(last = true, required = true)]
     qemu: Vec<OsString>,
@@ -65,47 +68,90 @@ fn main() -> ExitCode {
     })
 }
 
+/// A QEMU that is yet to start, and our ends of its sockets.
+struct Machine {
+    command: Command,
+    /// QEMU's ends, which it inherits.
+    sockets: Vec<UnixStream>,
+    chipset: RefCell<Chipset>,
+    proxies: Vec<Proxy>,
+}
+
+impl Machine {
+    fn new(command_line: &[OsString], cards: u8, iommu: bool) -> Result<Self> {
+        let mut command = Command::new(&command_line[0]);
+        command.args(&command_line[1..]);
+        let mut sockets = Vec::new();
+        let mut connect = || -> Result<_> {
+            let (ours, theirs) = UnixStream::pair()?;
+            let number = theirs.as_raw_fd();
+            sockets.push(theirs);
+            Ok((ours, number))
+        };
+        let (qtest, fd) = connect()?;
+        // QEMU finds this character device by its name.
+        command.args(["-chardev", &format!("socket,id=qtest,fd={fd}")]);
+        command.args(["-qtest", "chardev:qtest", "-qtest-log", "none"]);
+
+        let mut proxies = Vec::new();
+        for device in FIRST_DEVICE..FIRST_DEVICE + cards {
+            let (socket, fd) = connect()?;
+            command.args(["-device", &format!("x-pci-proxy-dev,addr={device},fd={fd}")]);
+            proxies.push(Proxy(socket));
+        }
+        Ok(Self {
+            command,
+            sockets,
+            chipset: RefCell::new(Chipset::new(Qtest::new(qtest), iommu)),
+            proxies,
+        })
+    }
+
+    /// QEMU dies with this process.
+    fn start(&mut self) -> Result<Child> {
+        let sockets = std::mem::take(&mut self.sockets);
+        sockets.iter().try_for_each(|socket| fcntl_setfd(socket, FdFlags::empty()))?;
+        let qemu = &mut self.command;
+        // SAFETY: the closure makes one system call, and neither allocates nor locks.
+        unsafe { qemu.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+        qemu.spawn().with_context(|| format!("cannot start {:?}", qemu.get_program()))
+    }
+}
+
+/// A card's socket and its place, until its machine stops.
+struct Attached<'a> {
+    card: usize,
+    proxy: &'a mut Proxy,
+    chipset: &'a RefCell<Chipset>,
+}
+
 fn run(options: &Options) -> Result<ExitCode> {
-    let mut qemu = Command::new(&options.qemu[0]);
-    qemu.args(&options.qemu[1..]);
-
-    let mut inherited = Vec::new();
-    let mut connect = || -> Result<_> {
-        let (ours, theirs) = UnixStream::pair()?;
-        fcntl_setfd(&theirs, FdFlags::empty())?;
-        let number = theirs.as_raw_fd();
-        inherited.push(theirs);
-        Ok((ours, number))
-    };
-    let (qtest, fd) = connect()?;
-    // QEMU finds this character device by its name.
-    qemu.args(["-chardev", &format!("socket,id=qtest,fd={fd}")]);
-    qemu.args(["-qtest", "chardev:qtest", "-qtest-log", "none"]);
-
-    let mut proxies = Vec::new();
-    let devices = FIRST_DEVICE..FIRST_DEVICE + options.cards;
-    for device in devices.clone() {
-        let (socket, fd) = connect()?;
-        qemu.args(["-device", &format!("x-pci-proxy-dev,addr={device},fd={fd}")]);
-        proxies.push(Proxy(socket));
+    let mut machines = vec![Machine::new(&options.qemu, options.cards, options.iommu)?];
+    if !options.neighbour.is_empty() {
+        machines.push(Machine::new(&options.neighbour, 1, false)?);
     }
-    let chipset = RefCell::new(Chipset::new(Qtest::new(qtest), options.iommu));
+    let log = options
+        .command_log
+        .as_ref()
+        .map(|path| File::create(path).with_context(|| format!("cannot create {path:?}")));
+    let log = log.transpose()?;
+    let mut children = machines.iter_mut().map(Machine::start).collect::<Result<Vec<_>>>()?;
+
+    let (mut slots, mut attached) = (Vec::new(), Vec::new());
+    for Machine { chipset, proxies, .. } in &mut machines {
+        for (proxy, device) in proxies.iter_mut().zip(FIRST_DEVICE..) {
+            attached.push(Attached { card: slots.len(), proxy, chipset });
+            slots.push(Slot { chipset, device });
+        }
+    }
     let config = if options.ethernet { Config::default().ethernet() } else { Config::default() };
-    let mut cards = Cards::new(&config, devices.map(|device| Slot { chipset: &chipset, device }));
-    if let Some(path) = &options.command_log {
-        let file = File::create(path).with_context(|| format!("cannot create {path:?}"))?;
-        cards.log_commands(&file)?;
-    }
+    let mut cards = Cards::new(&config, slots.into_iter());
+    log.map(|file| cards.log_commands(&file)).transpose()?;
 
-    // SAFETY: the closure makes one system call, and neither allocates nor locks.
-    unsafe { qemu.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
-    let mut qemu = qemu.spawn().with_context(|| format!("cannot start {:?}", options.qemu[0]))?;
-    drop(inherited);
-
-    if !proxies.is_empty() {
-        serve(&mut proxies, &mut cards, &chipset)?;
+    if options.cards != 0 {
+        serve(attached, &mut cards, options.cards.into())?;
     }
-    let status = qemu.wait()?;
+    let status = children[0].wait()?;
     if cards.violated() {
         return Ok(VIOLATED.into());
     }
@@ -113,21 +159,24 @@ fn run(options: &Options) -> Result<ExitCode> {
     Ok(u8::try_from(code)?.into())
 }
 
-/// Answers QEMU until it goes.
-fn serve(proxies: &mut [Proxy], cards: &mut Cards<'_>, chipset: &RefCell<Chipset>) -> Result<()> {
+/// Answers every QEMU until the one with the first `main_cards` goes.
+fn serve(mut attached: Vec<Attached<'_>>, cards: &mut Cards<'_>, main_cards: usize) -> Result<()> {
     loop {
         let timeout = cards.next_timer().map(Timespec::try_from).transpose()?;
-        let mut waits: Vec<_> = proxies.iter().map(|p| PollFd::new(p, PollFlags::IN)).collect();
+        let mut waits: Vec<_> =
+            attached.iter().map(|it| PollFd::new(&*it.proxy, PollFlags::IN)).collect();
         rustix::io::retry_on_intr(|| poll(&mut waits, timeout.as_ref()))?;
         let ready = waits.iter().position(|wait| !wait.revents().is_empty());
 
         cards.catch_up();
-        if let Some(card) = ready {
-            match proxies[card].receive()? {
-                Message::Request(request) => proxies[card].reply(cards.answer(card, &request))?,
+        if let Some(index) = ready {
+            let Attached { card, proxy, chipset } = &mut attached[index];
+            match proxy.receive()? {
+                Message::Request(request) => proxy.reply(cards.answer(*card, &request))?,
                 Message::Memory(ram) => chipset.borrow_mut().ram = ram,
                 Message::Intx => {}
-                Message::Closed => return Ok(()),
+                Message::Closed if *card < main_cards => return Ok(()),
+                Message::Closed => _ = attached.remove(index),
             }
         }
         cards.report_violations();

@@ -85,6 +85,11 @@ impl<P: Platform> Driver<'_, P> {
             }
             Object::Cq(_) => self.disable_cq(handle),
             Object::Qp(qp) => self.reset_qp(handle, &qp),
+            Object::Wq(wq) => self.reset_qp(handle, &wq.qp),
+            Object::Spreader(spreader) if super::HAS_ETHERNET => {
+                self.reset_spreader(handle, &spreader)
+            }
+            Object::Flow(flow) => self.detach_rule(flow.rule),
             Object::Srq(_) => self.disable_srq(handle),
             Object::Membership(membership) => self.leave_group(&membership),
             // The card knows nothing of the rest.
@@ -104,7 +109,7 @@ impl<P: Platform> Driver<'_, P> {
                 Object::Region(region) => self.release(region.translation),
                 Object::FastRegion(region) => self.release_fast_region(region),
                 Object::Cq(cq) => self.unpin_queue(cq.memory),
-                Object::Qp(qp) => self.unpin_queue(qp.memory),
+                Object::Qp(qp) | Object::Wq(super::Wq { qp, .. }) => self.unpin_queue(qp.memory),
                 Object::Abandoned { address, len } => {
                     if let Some(start) = NonNull::new(ptr::with_exposed_provenance_mut(address)) {
                         self.platform.free(NonNull::slice_from_raw_parts(start, len));

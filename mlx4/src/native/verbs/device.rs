@@ -139,6 +139,7 @@ impl<P: Platform> Driver<'_, P> {
             max_inl_recv_sz: u32::from(self.setup.caps.max_receive_sges) * SGE_SIZE,
             ..abi::QueryDeviceReply::default()
         };
+        self.report_ethernet(&mut neutral, &mut private);
         if self.setup.caps.has_timestamps() {
             let hca: InitHca = self.query(Command::new(Opcode::QueryHca, 0))?;
             neutral.hca_core_clock = u64::from(hca.clock_mhz.get()) * 1000;

@@ -3,25 +3,29 @@
 mod cq;
 mod destroy;
 mod device;
+mod flow;
 mod keys;
 mod multicast;
 mod qp;
 mod query;
 mod queue;
 mod region;
+mod rss;
 mod srq;
 mod transition;
 mod xrc;
 
 pub(super) use cq::Cq;
+pub(super) use flow::Flow;
 pub(super) use keys::FastRegion;
 pub(super) use multicast::Membership;
 pub(super) use qp::Qp;
 pub(super) use region::Region;
+pub(super) use rss::{Block, Spreader, Wq};
 pub(super) use srq::Srq;
 use uverbs::abi::{
     CreateCompChannelReply, CreateCqExReply, DestroyCqReply, DestroyQpReply, DestroySrqReply,
-    OpenXrcdReply, ResizeCqReply,
+    DestroyWqReply, OpenXrcdReply, ResizeCqReply,
 };
 use uverbs::command::decode::Call;
 use uverbs::command::{Plain, Request};
@@ -30,7 +34,10 @@ pub(super) use xrc::{Domain, Reference};
 
 use super::Platform;
 use super::card::Driver;
-use super::table::Kind;
+use super::table::{Kind, Object};
+
+/// Without it, the compiler leaves out what receives raw Ethernet.
+const HAS_ETHERNET: bool = cfg!(feature = "native-ethernet");
 
 impl<P: Platform> Driver<'_, P> {
     /// Carries out a command that came through `file`, and sends its reply.
@@ -80,7 +87,14 @@ impl<P: Platform> Driver<'_, P> {
             Request::CreateQp(request) => {
                 call.reply(&self.create_qp(file, request, &call.private_request()?)?)
             }
-            Request::ModifyQp(request) => self.modify_qp(file, request)?,
+            Request::ModifyQp(request) => {
+                match self.table.find(file, request.qp_handle, Kind::Qp) {
+                    Ok(Object::Spreader(spreader)) if HAS_ETHERNET => {
+                        self.modify_spreader(request, spreader)?
+                    }
+                    _ => self.modify_qp(file, request)?,
+                }
+            }
             Request::DestroyQp(request) => {
                 self.destroy(file, request.qp_handle, Kind::Qp)?;
                 call.reply(&DestroyQpReply::default());
@@ -107,6 +121,40 @@ impl<P: Platform> Driver<'_, P> {
                 call.reply(&OpenXrcdReply { xrcd_handle: self.open_xrcd(file, request)? })
             }
             Request::CloseXrcd(request) => self.destroy(file, request.xrcd_handle, Kind::Domain)?,
+            Request::CreateQpEx(_)
+            | Request::CreateWq(_)
+            | Request::ModifyWq(_)
+            | Request::CreateTable(_)
+            | Request::CreateFlow(_)
+                if !HAS_ETHERNET =>
+            {
+                return Err(Fault::advising(
+                    Errno::EOPNOTSUPP,
+                    "enable mlx4's feature native-ethernet",
+                ));
+            }
+            Request::CreateQpEx(request) => {
+                call.reply(&self.create_spreader(file, request, &call.private_request()?)?)
+            }
+            Request::CreateWq(request) => {
+                call.reply(&self.create_wq(file, request, &call.private_request()?)?)
+            }
+            Request::ModifyWq(request) => self.modify_wq(file, request)?,
+            Request::DestroyWq(request) => {
+                self.destroy(file, request.wq_handle, Kind::Wq)?;
+                let response_length = size_of::<DestroyWqReply>() as u32;
+                call.reply(&DestroyWqReply { response_length, ..DestroyWqReply::default() });
+            }
+            Request::CreateTable(request) => {
+                call.reply(&self.create_table(file, request, call.tail)?)
+            }
+            Request::DestroyTable(request) => {
+                self.destroy(file, request.ind_tbl_handle, Kind::Table)?
+            }
+            Request::CreateFlow(request) => {
+                call.reply(&self.create_flow(file, request, call.tail)?)
+            }
+            Request::DestroyFlow(request) => self.destroy(file, request.flow_handle, Kind::Flow)?,
             Request::OpenQp(request) => call.reply(&self.open_qp(file, request)?),
         }
         Ok(())

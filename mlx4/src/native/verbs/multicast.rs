@@ -29,6 +29,8 @@ static_assertions::const_assert_eq!(BUCKETS, u128::BITS);
 pub(in crate::native) struct Membership {
     pub(in crate::native) qp: u32,
     gid: [u8; 16],
+    /// What stands in for the table's entry, on a card that steers by rules.
+    rule: Option<u64>,
 }
 
 /// An entry of the table. One with no members is free.
@@ -60,8 +62,12 @@ impl<P: Platform> Driver<'_, P> {
         }
         if self.membership(qp_handle, gid).is_none() {
             let handle = self.table.vacancy(Kind::Extra)?;
-            let membership = Membership { qp: qp_handle, gid };
-            self.join_group(&membership)?;
+            let mut membership = Membership { qp: qp_handle, gid, rule: None };
+            if self.setup.has_rules {
+                membership.rule = Some(self.attach_group_rule(qp_handle, qp.port, gid)?);
+            } else {
+                self.join_group(&membership)?;
+            }
             self.table.insert(file, handle, Object::Membership(membership));
         }
         Ok(())
@@ -78,7 +84,7 @@ impl<P: Platform> Driver<'_, P> {
         })
     }
 
-    fn join_group(&mut self, &Membership { qp, gid }: &Membership) -> Result<(), Fault> {
+    fn join_group(&mut self, &Membership { qp, gid, .. }: &Membership) -> Result<(), Fault> {
         let (index, mut group) = self.search(&gid)?.last;
         let qpn = self.table.number(qp);
         if group.header.members() == 0 || group.header.key == gid {
@@ -98,8 +104,11 @@ impl<P: Platform> Driver<'_, P> {
     /// Each case ends with one write, so a failure changes nothing.
     pub(super) fn leave_group(
         &mut self,
-        &Membership { qp, gid }: &Membership,
+        &Membership { qp, gid, rule }: &Membership,
     ) -> Result<(), Fault> {
+        if let Some(rule) = rule {
+            return self.detach_rule(rule);
+        }
         let Search { previous, last: (index, group) } = self.search(&gid)?;
         let group = Some(group).filter(|group| group.header.key == gid).ok_or(Errno::EINVAL)?;
         let group = group.without_member(self.table.number(qp));

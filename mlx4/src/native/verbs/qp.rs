@@ -9,6 +9,7 @@ use crate::abi;
 use crate::hw::command::Opcode;
 use crate::hw::qp::{RESET_DIRECTLY, XRC_QPN};
 use crate::hw::uar::ReceiveRecord;
+use crate::hw::wqe::ControlSegment;
 use crate::native::Platform;
 use crate::native::card::Driver;
 use crate::native::firmware::Command;
@@ -118,6 +119,36 @@ impl<P: Platform> Driver<'_, P> {
         request: &CreateQp,
         rings: &abi::CreateQp,
     ) -> Result<CreateQpReply, Fault> {
+        let mut qp_handle = self.table.vacancy(Kind::Qp)?;
+        if transport == QpType::RawPacket {
+            let suits = |&handle: &u32| {
+                ControlSegment::suits_raw_blueflame(self.table.number(handle))
+                    && matches!(self.table.object(handle), Object::Free)
+            };
+            qp_handle = self.table.handles(Kind::Qp).find(suits).unwrap_or(qp_handle);
+        }
+        let qp = self.new_qp(transport, request, rings)?;
+        self.table.insert(file, qp_handle, Object::Qp(qp));
+        self.table.set_tag(qp_handle, request.user_handle);
+        Ok(CreateQpReply {
+            qp_handle,
+            qpn: self.qp_number(qp_handle, &qp),
+            max_send_wr: request.max_send_wr,
+            max_recv_wr: qp.receive_capacity().0,
+            max_send_sge: request.max_send_sge,
+            max_recv_sge: qp.receive.map_or(0, |_| request.max_recv_sge.next_power_of_two()),
+            max_inline_data: request.max_inline_data,
+            reserved: 0,
+        })
+    }
+
+    /// Checks the sizes of the rings, and pins them.
+    pub(super) fn new_qp(
+        &mut self,
+        transport: QpType,
+        request: &CreateQp,
+        rings: &abi::CreateQp,
+    ) -> Result<Qp, Fault> {
         let is_xrc = matches!(transport, QpType::XrcSend | QpType::XrcReceive);
         let receive = if !is_xrc && request.is_srq == 0 {
             Some(self.receive_shape(request, rings.inl_recv_sz).ok_or(Errno::EINVAL)?)
@@ -127,10 +158,9 @@ impl<P: Platform> Driver<'_, P> {
             return Err(Errno::EINVAL.into());
         };
         let send = self.send_shape(rings).ok_or(Errno::EINVAL)?;
-        let qp_handle = self.table.vacancy(Kind::Qp)?;
         let len = send.bytes() + receive.map_or(0, Shape::bytes);
         let (inline_receive, record) = (rings.inl_recv_sz != 0, receive.map(|_| rings.db_addr));
-        let qp = Qp {
+        Ok(Qp {
             pd: request.pd_handle,
             send_cq: request.send_cq_handle,
             receive_cq: request.recv_cq_handle,
@@ -145,18 +175,6 @@ impl<P: Platform> Driver<'_, P> {
             port: 0,
             access: Access::empty(),
             responder_reads: 0,
-        };
-        self.table.insert(file, qp_handle, Object::Qp(qp));
-        self.table.set_tag(qp_handle, request.user_handle);
-        Ok(CreateQpReply {
-            qp_handle,
-            qpn: self.qp_number(qp_handle, &qp),
-            max_send_wr: request.max_send_wr,
-            max_recv_wr: qp.receive_capacity().0,
-            max_send_sge: request.max_send_sge,
-            max_recv_sge: receive.map_or(0, |_| request.max_recv_sge.next_power_of_two()),
-            max_inline_data: request.max_inline_data,
-            reserved: 0,
         })
     }
 

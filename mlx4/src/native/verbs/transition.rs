@@ -122,7 +122,7 @@ impl<P: Platform> Driver<'_, P> {
     }
 
     /// The part of the context that creation settled.
-    fn identity(&self, file: u32, handle: u32, qp: &Qp, opcode: Opcode) -> QpContext {
+    pub(super) fn identity(&self, file: u32, handle: u32, qp: &Qp, opcode: Opcode) -> QpContext {
         let number = |handle| self.table.number(handle).into();
         let mut context = QpContext {
             pd: number(qp.pd),
@@ -169,7 +169,7 @@ impl<P: Platform> Driver<'_, P> {
     }
 
     /// With no connection, a path names only the port. Returns what the card must be told to take.
-    fn set_own_port(&self, path: &mut Path, qp: &Qp) -> Result<Optional, Errno> {
+    pub(super) fn set_own_port(&self, path: &mut Path, qp: &Qp) -> Result<Optional, Errno> {
         let port = self.setup.ports.get(qp.port)?;
         path.schedule_queue = Path::DEFAULT_SCHEDULE;
         path.set_port_index(port.number - 1);

@@ -1,0 +1,346 @@
+//! Sending frames.
+
+use core::ptr::{self, NonNull};
+
+use heapless::vec::VecView;
+use uverbs::abi::{CreateQp, QPT_RAW_PACKET};
+use uverbs::sys::Syscalls;
+use uverbs::{
+    Attachment, Buffer, Errno, Error, QpControl, QpType, Rejected, WorkError, WorkStatus,
+};
+
+use super::front::Front;
+use super::rings::{Plan, Reader, Rings};
+use super::tx_wqe::{Draft, Rules, Verdict, first_frame};
+use super::{Frame, FrameBuffer, Offload, Supply, TxConfig, explain};
+use crate::Pd;
+use crate::hw::cqe::Cqe;
+use crate::hw::wqe::{CHUNK, ControlFlags, ControlSegment};
+use crate::hw::{MASK_24, uar};
+use crate::queue::completion::decode_error;
+use crate::queue::doorbell::Doorbell;
+use crate::queue::ring::Ring;
+use crate::queue::{address, ledger, send};
+
+/// What a [`TxQueue`] has done. The buffers of the frames that it drops go back to the supply.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TxCounters {
+    /// Frames given to the card. One that it cuts up counts once.
+    pub frames: u64,
+    /// Their bytes.
+    pub bytes: u64,
+    /// Frames dropped for having fewer than 17 bytes. The card pads longer ones to 60.
+    pub runts: u64,
+    /// Frames dropped for being longer than the MTU, or than the card can cut up.
+    pub oversize: u64,
+    /// Frames that the card failed to send.
+    pub errors: u64,
+    /// Bursts that left frames behind because the ring was full.
+    pub full: u64,
+}
+
+/// A queue that sends frames. It shares nothing with any other.
+///
+/// Dropping it destroys it, and drops the buffers that are still posted.
+#[repr(align(128))]
+pub struct TxQueue<'c, S: Syscalls, B = Buffer<'c>> {
+    rings: Rings<'c, S, B>,
+    /// The WQEs from `tail` to `head` are outstanding, at most `depth` of them.
+    head: u32,
+    tail: u32,
+    depth: u32,
+    number: u32,
+    rules: Rules,
+    doorbell: Doorbell<S::Registers>,
+    counters: TxCounters,
+}
+
+impl<'c, S: Syscalls, B: FrameBuffer> TxQueue<'c, S, B> {
+    /// Creates a queue that is ready to send. If it inlines frames, it leases one of the context's
+    /// BlueFlame registers, if one is left.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] or [`Error::OverLimit`] for `config`, or a failed allocation or command. A
+    /// port in InfiniBand mode and a missing `CAP_NET_RAW` are each named with their fix.
+    pub fn new(pd: &Pd<'c, S>, config: &TxConfig) -> Result<Self, Error> {
+        let context = pd.context();
+        let (geometry, rules) = config.plan(context)?;
+        let TxConfig { depth, segments, node, port, .. } = *config;
+        let (ring, (offset, _), pinned) =
+            (geometry.send.ring, geometry.ring_offsets(), geometry.ring_bytes());
+        let mut rings = Rings::new(pd, &Plan { ring, offset, pinned, depth, segments, node })?;
+        let request = CreateQp {
+            pd_handle: pd.handle(),
+            send_cq_handle: rings.cq_handle,
+            recv_cq_handle: rings.cq_handle,
+            max_send_wr: depth,
+            max_send_sge: segments,
+            // It never gets a receive, but Linux wants a queue for them.
+            max_recv_wr: 1,
+            max_recv_sge: 1,
+            qp_type: QPT_RAW_PACKET,
+            ..CreateQp::default()
+        };
+        let private = geometry.describe(address(rings.start), address(rings.record));
+        // SAFETY: the card has no ring yet, and they are freed only once the queue pair is destroyed.
+        let mut control = unsafe {
+            send::disown_all(rings.places.wqes);
+            let (reply, ()) = context.execute_private(&request, &private).map_err(|error| {
+                match error.errno() {
+                    Some(Errno::ENOMEM) => context.explain_pin_failure(error, pinned as u64),
+                    _ => explain(error),
+                }
+            })?;
+            rings.reader = Some(Reader::Qp(reply.qp_handle));
+            let attachment = Attachment { port, ..Attachment::default() };
+            QpControl::new(
+                context,
+                reply.qp_handle,
+                reply.qpn & MASK_24,
+                QpType::RawPacket,
+                attachment,
+            )
+        };
+        control.init(context)?;
+        let mut doorbell = Doorbell::new(context.provider());
+        if config.inline == 0 || !ControlSegment::suits_raw_blueflame(control.number()) {
+            doorbell.give_up_blueflame(context.provider());
+        }
+        let (number, counters) = (control.number(), TxCounters::default());
+        Ok(Self { rings, head: 0, tail: 0, depth, number, rules, doorbell, counters })
+    }
+
+    /// The longest payload of a frame: the port's MTU when the queue was created.
+    pub fn mtu(&self) -> u16 {
+        self.rules.mtu
+    }
+
+    /// How many frames are on their way, as far as the last burst or [`reclaim`](Self::reclaim) knew.
+    #[inline(always)]
+    pub fn outstanding(&self) -> u32 {
+        self.head.wrapping_sub(self.tail)
+    }
+
+    /// How many more it takes.
+    #[inline(always)]
+    pub fn room(&self) -> u32 {
+        self.depth - self.outstanding()
+    }
+
+    /// What it has done.
+    pub fn counters(&self) -> &TxCounters {
+        &self.counters
+    }
+
+    /// Reclaims what was sent earlier, takes frames from the front of `frames` while the ring has
+    /// room, and returns how many it posted. The rest stay in `frames`, in order. A burst costs one
+    /// doorbell and one completion.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`reclaim`](Self::reclaim). [`Error::Post`], [`Error::Invalid`] or
+    /// [`Error::OverLimit`] for a frame that this queue can never send: those before it were
+    /// posted, and it is now the first of `frames`.
+    #[inline]
+    pub fn tx_burst(
+        &mut self,
+        supply: &mut impl Supply<B>,
+        frames: &mut VecView<Frame<B>>,
+    ) -> Result<usize, Error> {
+        self.reclaim(supply)?;
+        let (places, segments, rules) = (self.rings.places, self.rings.segments, self.rules);
+        let (first, end) = (self.head, self.tail.wrapping_add(self.depth));
+        let (mut frames, plain) = (Front::new(frames), rules.plain_lengths());
+        let mut burst =
+            Burst { queue: self, wqes: places.wqes, first, head: first, bytes: 0, pending: None };
+        while let [frame, ..] = frames.rest() {
+            let head = burst.head;
+            if head == end {
+                core::hint::cold_path();
+                burst.queue.counters.full += 1;
+                break;
+            }
+            let (data, offload) = (frame.buffer.data(), frame.offload);
+            let is_plain = !frame.continues
+                && plain.contains(&data.len)
+                && !matches!(offload, Offload::Segmentation { .. })
+                && frame.buffer.check(rules.context, false).is_ok();
+            // SAFETY: the ring has room, so the WQE and its empty row are ours. The row keeps the
+            // buffers until the card reports the WQE done.
+            unsafe {
+                let (wqe, row) = (places.wqes.slot(head), places.row(head, segments));
+                if is_plain {
+                    burst.bytes += u64::from(data.len);
+                    ptr::write(row.as_mut_ptr(), Some(frames.take().buffer));
+                    burst.push(rules.write_plain(wqe, data, offload));
+                    continue;
+                }
+                core::hint::cold_path();
+                let (draft, used) = burst.queue.draft(wqe, frames.rest())?;
+                let mut buffers = (0..used).map(|_| frames.take().buffer);
+                if let Some(draft) = draft {
+                    if !draft.is_inline {
+                        row.iter_mut()
+                            .zip(&mut buffers)
+                            .for_each(|(cell, buffer)| *cell = Some(buffer));
+                    }
+                    burst.push(draft);
+                }
+                buffers.for_each(|buffer| supply.give(buffer));
+            }
+        }
+        Ok(burst.head.wrapping_sub(first) as usize)
+    }
+
+    /// Writes the WQE of any frame, or counts the frame as dropped. Also returns its segments' number.
+    ///
+    /// # Safety
+    ///
+    /// `wqe` is the ring's next, and is free.
+    #[inline(never)]
+    unsafe fn draft(
+        &mut self,
+        wqe: NonNull<u8>,
+        frames: &[Frame<B>],
+    ) -> Result<(Option<Draft>, usize), Error> {
+        let (first, rest) = first_frame(frames, self.rings.segments)?;
+        let mut draft = None;
+        match self.rules.judge(first, rest)? {
+            Verdict::Runt => self.counters.runts += 1,
+            Verdict::Oversize => self.counters.oversize += 1,
+            Verdict::Send { len } => {
+                self.counters.bytes += u64::from(len);
+                // SAFETY: the caller's contract, and the frame was just checked.
+                draft = Some(unsafe { self.rules.write(wqe, first, rest) });
+            }
+        }
+        Ok((draft, 1 + rest.len()))
+    }
+
+    /// Gives `supply` the buffers of the frames that have left. Each burst starts with this.
+    ///
+    /// # Errors
+    ///
+    /// The card's reason if it failed to send a frame. The queue then fails every frame, returns
+    /// their buffers, and must be replaced.
+    #[inline]
+    pub fn reclaim(&mut self, supply: &mut impl Supply<B>) -> Result<(), WorkError> {
+        let cqes = self.rings.places.cqes;
+        let (mut index, mut outcome) = (cqes.consumer_index(), Ok(()));
+        // Each turn retires a WQE or ends the loop.
+        while let Some(cqe) = cqes.peek(index) {
+            index = index.wrapping_add(1);
+            cqes.consume_until(index);
+            let done = u32::from(cqe.wqe_index.get().wrapping_sub(self.tail as u16)) + 1;
+            if done > self.outstanding() {
+                return Err(WorkError { status: WorkStatus::Spurious, vendor_code: 0 });
+            }
+            if cqe.opcode() == Cqe::OPCODE_ERROR {
+                self.counters.errors += 1;
+                outcome = outcome.and(Err(decode_error(cqe.syndrome(), cqe.vendor_syndrome())));
+            }
+            // SAFETY: a completion also retires every WQE before its own. Constants make the inner
+            // loops vanish.
+            unsafe {
+                match (self.rings.segments, self.rings.places.wqes.stride() / CHUNK - 1) {
+                    (1, 0) => self.retire(done, 1, 0, supply),
+                    (segments, later_chunks) => self.retire(done, segments, later_chunks, supply),
+                }
+            }
+        }
+        outcome
+    }
+
+    /// # Safety
+    ///
+    /// The card has finished with the oldest `count` WQEs, whose shape the other two numbers give.
+    #[inline(always)]
+    unsafe fn retire(
+        &mut self,
+        count: u32,
+        segments: usize,
+        later_chunks: usize,
+        supply: &mut impl Supply<B>,
+    ) {
+        let (places, tail) = (self.rings.places, self.tail);
+        for index in (0..count).map(|nth| tail.wrapping_add(nth)) {
+            // SAFETY: the caller's contract.
+            let row = unsafe {
+                ledger::stamp(places.wqes.slot(index), later_chunks);
+                places.row(index, segments)
+            };
+            row.iter_mut().filter_map(Option::take).for_each(|buffer| supply.give(buffer));
+        }
+        self.tail = tail.wrapping_add(count);
+    }
+
+    /// Destroys it now, gives its buffers to `supply`, and says whether that worked; a drop does not.
+    /// Frames that are still [`outstanding`](Self::outstanding) may not be sent.
+    ///
+    /// # Errors
+    ///
+    /// A failed command. It then keeps what the card may still use, and the call can be repeated.
+    pub fn destroy(mut self, supply: &mut impl Supply<B>) -> Result<(), Rejected<Self>> {
+        // SAFETY: after a success the queue is only dropped.
+        let closed = unsafe { self.rings.close(|buffer| supply.give(buffer)) };
+        if self.rings.reader.is_none() {
+            // Whatever else failed, it takes no more frames.
+            (self.depth, self.tail) = (0, self.head);
+        }
+        closed.map_err(|error| Rejected { error, value: self })
+    }
+}
+
+impl<S: Syscalls, B> Drop for TxQueue<'_, S, B> {
+    fn drop(&mut self) {
+        self.doorbell.give_up_blueflame(self.rings.context.provider());
+    }
+}
+
+/// The WQEs of one burst. However it ends, it asks for a completion and rings the doorbell.
+struct Burst<'q, 'c, S: Syscalls, B> {
+    queue: &'q mut TxQueue<'c, S, B>,
+    wqes: Ring,
+    first: u32,
+    head: u32,
+    bytes: u64,
+    /// The last WQE asks for the completion, so each waits here until the next shows that it is not.
+    pending: Option<Draft>,
+}
+
+impl<S: Syscalls, B> Burst<'_, '_, S, B> {
+    /// # Safety
+    ///
+    /// It is the draft of the WQE at the head, whose row has the buffers that it names.
+    #[inline(always)]
+    unsafe fn push(&mut self, draft: Draft) {
+        if let Some(earlier) = self.pending.replace(draft) {
+            // SAFETY: the contract of the call before.
+            unsafe { earlier.publish(self.wqes, self.head.wrapping_sub(1), ControlFlags::empty()) };
+        }
+        self.head = self.head.wrapping_add(1);
+    }
+}
+
+impl<S: Syscalls, B> Drop for Burst<'_, '_, S, B> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let Some(last) = self.pending else { return };
+        let TxQueue { head, number, doorbell, counters, .. } = self.queue;
+        let (index, posted) = (self.head.wrapping_sub(1), self.head.wrapping_sub(self.first));
+        // SAFETY: the contract of `push`, and the queue pair is ours.
+        unsafe {
+            last.publish(self.wqes, index, ControlFlags::SIGNALED);
+            if posted == 1 && last.is_inline && doorbell.blueflame_takes(last.size) {
+                doorbell.blueflame(self.wqes.slot(index), last.size, *number, index);
+            } else {
+                doorbell.ring(uar::send_doorbell(*number).to_be());
+            }
+        }
+        *head = self.head;
+        counters.frames += u64::from(posted);
+        counters.bytes += self.bytes;
+    }
+}
