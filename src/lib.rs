@@ -45,7 +45,6 @@ mod errno;
 mod error;
 mod event;
 mod holdings;
-pub mod intervals;
 mod link;
 mod memory;
 mod mr;
@@ -100,6 +99,8 @@ mod manual {
     struct MemoryRegions;
     #[doc = include_str!("../docs/porting.md")]
     struct Porting;
+    #[doc = include_str!("../docs/data-path.md")]
+    struct DataPath;
     #[doc = include_str!("../docs/misuse.md")]
     struct Misuse;
     #[doc = include_str!("../docs/harness.md")]

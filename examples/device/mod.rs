@@ -6,7 +6,7 @@ use std::time::Duration;
 use mlx4::Error;
 use mlx4::linux::Linux;
 use mlx4::native::vfio::{PciAddress, Vfio};
-use mlx4::native::{Card, Platform, Profile, Slot};
+use mlx4::native::{Card, CardSlot, Platform, Profile};
 use mlx4::sys::Syscalls;
 use mlx4_sim::SimCard;
 
@@ -69,7 +69,7 @@ impl Device {
 
 /// Brings up the card of `platform` for a program, and shuts it down afterwards.
 pub(crate) fn drive(platform: impl Platform, program: impl Session) -> anyhow::Result<()> {
-    let mut slots = vec![Slot::EMPTY; Profile::DEFAULT.slots()];
+    let mut slots = vec![CardSlot::EMPTY; Profile::DEFAULT.slots()];
     let card = Card::open(platform, &Profile::DEFAULT, &mut slots)?;
     card.wait_for_port(1, PORT_PATIENCE)?;
     program.run(&|| card.file())?;

@@ -78,9 +78,9 @@ impl<'c> Buffer<'c> {
     }
 
     #[inline(always)]
-    fn grant(&self) -> view::Grant {
+    fn postable(&self) -> view::Postable {
         // SAFETY: this buffer is out.
-        unsafe { self.view().grant() }
+        unsafe { self.view().postable() }
     }
 
     /// How many bytes count.
@@ -129,20 +129,20 @@ impl<'c> Buffer<'c> {
     /// Its region's local key.
     #[inline(always)]
     pub fn lkey(&self) -> u32 {
-        self.grant().lkey
+        self.postable().lkey
     }
 
     /// Whether the queues of the context with this [id](crate::Context::id) may read it. On another
     /// card the same key and address could name someone else's memory.
     #[inline(always)]
     pub fn is_source_for(&self, context: usize) -> bool {
-        self.grant().source_for == context
+        self.postable().source_for == context
     }
 
     /// Whether the queues of the context with this [id](crate::Context::id) may write it.
     #[inline(always)]
     pub fn is_sink_for(&self, context: usize) -> bool {
-        self.grant().sink_for == context
+        self.postable().sink_for == context
     }
 
     /// The bytes that count.

@@ -31,7 +31,7 @@ pub(crate) struct View {
 
 /// What posting a buffer needs to know.
 #[derive(Clone, Copy)]
-pub(super) struct Grant {
+pub(super) struct Postable {
     /// The id of the context whose queues may read the region.
     pub(super) source_for: usize,
     /// The same if they may also write it, else zero. One comparison so checks owner and rights.
@@ -105,10 +105,10 @@ impl View {
     ///
     /// A buffer is out, so nothing calls [`publish`](Self::publish).
     #[inline(always)]
-    pub(super) unsafe fn grant(&self) -> Grant {
+    pub(super) unsafe fn postable(&self) -> Postable {
         // SAFETY: the caller's contract rules out a concurrent write.
         unsafe {
-            Grant {
+            Postable {
                 source_for: *self.source_for.as_ptr(),
                 sink_for: *self.sink_for.as_ptr(),
                 lkey: *self.lkey.as_ptr(),

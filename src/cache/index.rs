@@ -4,7 +4,7 @@
 //! are as large as it is. So whatever overlaps a byte is in one of two buckets at each level. In
 //! front of that, hints remember which entry served a page last.
 //!
-//! [`intervals`](crate::intervals) would do the same job, but walking and rebalancing a tree takes
+//! An interval tree would do the same job, but walking and rebalancing one takes
 //! longer than everything else that a miss does.
 
 use core::cell::Cell;

@@ -38,7 +38,7 @@ pub(crate) fn with_card<T>(
     hook: &dyn native::Hook,
     body: impl FnOnce(&Card<'_>) -> T,
 ) -> Result<T, Error> {
-    let mut slots = vec![native::Slot::EMPTY; PROFILE.slots()];
+    let mut slots = vec![native::CardSlot::EMPTY; PROFILE.slots()];
     // SAFETY: the card reaches only the platform's own memory, and no reference covers that while
     // the model runs.
     let platform = unsafe { native::Hooked::forging(model.clone(), hook) };

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mlx4::hw::command::{Opcode, Status};
 use mlx4::hw::registers::DEVICE_CONNECTX3_VF;
-use mlx4::native::{Card, Platform, Profile, Slot};
+use mlx4::native::{Card, CardSlot, Platform, Profile};
 use mlx4_sim::{Config, Options, SimCard, SimPlatform, Verdict};
 use uverbs::{Errno, Error, Event, EventKind, LinkLayer, PortState, Subject};
 
@@ -45,7 +45,7 @@ const IMPATIENT: Profile =
 #[test]
 fn a_clean_shutdown_needs_no_reset_and_returns_every_page() {
     let platform = SimPlatform::new(&small());
-    let mut slots = [Slot::EMPTY; Profile::SMALLEST.slots()];
+    let mut slots = [CardSlot::EMPTY; Profile::SMALLEST.slots()];
     let card = Card::open(platform.clone(), &Profile::SMALLEST, &mut slots).unwrap();
     assert_eq!(memory_held(&platform).0, card.dma_bytes());
     let commands = record(&platform);
@@ -99,7 +99,7 @@ fn a_refusal_at_any_step_of_shutdown_still_returns_every_page() {
     let [_, stop] = life_cycle();
     for step in 0..stop.len() {
         let platform = SimPlatform::new(&small());
-        let mut slots = [Slot::EMPTY; IMPATIENT.slots()];
+        let mut slots = [CardSlot::EMPTY; IMPATIENT.slots()];
         let card = Card::open(platform.clone(), &IMPATIENT, &mut slots).unwrap();
         interfere(&platform, step, Verdict::Fail(Status::InternalError));
         assert_eq!(errno(card.close()), Errno::EIO);
@@ -125,7 +125,8 @@ fn the_smallest_profile_fits_in_24_mib_and_every_budget_is_close() {
 fn a_profile_that_cannot_work_is_refused_by_name() {
     let attempt = |profile: Profile, slots: usize| {
         let platform = SimPlatform::new(&small());
-        let error = Card::open(platform.clone(), &profile, &mut vec![Slot::EMPTY; slots]).map(drop);
+        let error =
+            Card::open(platform.clone(), &profile, &mut vec![CardSlot::EMPTY; slots]).map(drop);
         assert_given_back(&platform);
         error.unwrap_err().to_string()
     };

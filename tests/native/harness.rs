@@ -22,7 +22,7 @@ type HookedCard<'a> = Card<'a, native::Hooked<'a, SimPlatform, dyn native::Hook 
 fn with_card(hook: &dyn native::Hook, forges: bool, test: impl FnOnce(&HookedCard<'_>)) {
     let profile = Profile { command_timeout: Duration::from_millis(5), ..Profile::SMALLEST };
     let (model, mut slots) =
-        (SimPlatform::new(&small()), vec![native::Slot::EMPTY; profile.slots()]);
+        (SimPlatform::new(&small()), vec![native::CardSlot::EMPTY; profile.slots()]);
     let platform = match forges {
         false => native::Hooked::new(model.clone(), hook),
         // SAFETY: the tests forge only a version number.

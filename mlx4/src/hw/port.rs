@@ -26,18 +26,8 @@ codes! {
         GidTable = 5,
     }
 
-    /// [`QueryPort::link_speed`] on Ethernet.
+    /// [`QueryPort::link_speed`] on Ethernet, where that is more than 20 Gb/s.
     EthernetSpeed: u8 {
-        /// 10 Gb/s on four lanes.
-        Xaui = 0x00,
-        /// 10 Gb/s on one lane.
-        Xfi = 0x01,
-        /// 1 Gb/s.
-        Gigabit = 0x02,
-        /// 100 Mb/s.
-        Fast = 0x04,
-        /// 20 Gb/s.
-        Twenty = 0x08,
         /// 56 Gb/s.
         FiftySix = 0x20,
         /// 40 Gb/s.

@@ -3,7 +3,7 @@
 use uverbs::sys::Mmio;
 use uverbs::{Errno, Fault};
 
-use super::Window;
+use super::BarRange;
 
 /// The BARs that the card has: its registers, then its doorbells.
 pub(super) const BARS: [u8; 2] = [0, 2];
@@ -12,7 +12,7 @@ pub(super) const BARS: [u8; 2] = [0, 2];
 pub(super) struct Bars(pub(super) [(Mmio, usize); 2]);
 
 impl Bars {
-    pub(super) fn window(&self, window: Window) -> Result<Mmio, Fault> {
+    pub(super) fn window(&self, window: BarRange) -> Result<Mmio, Fault> {
         let end = window.offset.checked_add(window.len).ok_or(Errno::EINVAL)?;
         let mut bars = BARS.into_iter().zip(self.0);
         let found = bars.find(|&(bar, (_, len))| bar == window.bar && end <= len);

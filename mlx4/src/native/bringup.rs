@@ -14,7 +14,7 @@ use super::port::{self, Ports};
 use super::roce::Roce;
 use super::table::Numbers;
 use super::translation::Paging;
-use super::{Platform, Profile, Window};
+use super::{BarRange, Platform, Profile};
 use crate::hw::caps::{DeviceCaps, Features};
 use crate::hw::command::{NO_OUTPUT, Opcode};
 use crate::hw::firmware::{COMMAND_INTERFACE_REVISION, QueryFw, StaticConfig, bar_index};
@@ -154,7 +154,7 @@ impl<R: Registers> Hardware<R> {
         map(platform, firmware, Opcode::MapFa, &self.firmware_area, 0..len, None)?;
         firmware.run(platform, Command::new(Opcode::RunFw, 0))?;
 
-        firmware.error_buffer = Some(platform.registers(Window {
+        firmware.error_buffer = Some(platform.registers(BarRange {
             bar: bar_index(about.error_buffer_bar),
             offset: about.error_buffer_offset.get() as usize & !3,
             len: size_of::<u32>(),

@@ -12,7 +12,7 @@ use super::firmware::Command;
 use super::hardware::Hardware;
 use super::list::NONE;
 use super::table::{Kind, Object, OpenFile, Table};
-use super::{File, Platform, Profile, Slot};
+use super::{CardSlot, File, Platform, Profile};
 
 /// How long to leave a port alone between two looks at it.
 const PORT_POLL: Duration = Duration::from_millis(10);
@@ -23,7 +23,7 @@ const PORT_POLL: Duration = Duration::from_millis(10);
 /// path takes no lock.
 pub struct Card<'slots, P: Platform> {
     pub(super) shared: Shared<P>,
-    slots: PhantomData<&'slots mut [Slot]>,
+    slots: PhantomData<&'slots mut [CardSlot]>,
 }
 
 /// What a card's files share.
@@ -58,7 +58,11 @@ impl<'slots, P: Platform> Card<'slots, P> {
     /// [`Error::System`] names the step that failed. [`Error::OverLimit`] and [`Error::Invalid`] say
     /// what is wrong with the profile or the slots. The card has then been given back, and all of
     /// its memory freed.
-    pub fn open(platform: P, profile: &Profile, slots: &'slots mut [Slot]) -> Result<Self, Error> {
+    pub fn open(
+        platform: P,
+        profile: &Profile,
+        slots: &'slots mut [CardSlot],
+    ) -> Result<Self, Error> {
         let too_few = Error::OverLimit {
             what: "Profile::slots()",
             asked: profile.slots() as u64,

@@ -6,7 +6,7 @@ use uverbs::{Errno, Fault};
 use super::dma::Area;
 use super::firmware::{Command, Firmware};
 use super::icm::LOG_EQS;
-use super::{Platform, Profile, Window};
+use super::{BarRange, Platform, Profile};
 use crate::barrier;
 use crate::hw::caps::DeviceCaps;
 use crate::hw::command::Opcode;
@@ -83,7 +83,8 @@ impl<R: Registers> EventQueue<R> {
         number: u8,
     ) -> Result<Self, Fault> {
         let offset = uar::eq_doorbell_offset(number);
-        let window = Window { bar: UAR_BAR, offset, len: size_of::<u32>(), write_combining: false };
+        let window =
+            BarRange { bar: UAR_BAR, offset, len: size_of::<u32>(), write_combining: false };
         Ok(Self {
             number,
             entries: entries(profile) as u32,

@@ -15,7 +15,7 @@ use uverbs::{Errno, Error, Fault, Gid, LinkLayer, LinkSettings, NextHop};
 use super::bringup::failed_to;
 use super::card::Shared;
 use super::table::{Kind, Object};
-use super::{Platform, Window, dma, pages};
+use super::{BarRange, Platform, dma, pages};
 use crate::abi::{ABI_VERSION, BLUEFLAME_PAGE, CLOCK_PAGE, UAR_PAGE};
 use crate::hw::registers::UAR_BAR;
 use crate::hw::uar;
@@ -79,7 +79,7 @@ unsafe impl<P: Platform> Syscalls for File<'_, P> {
             };
             let offset = base + driver.table.number(self.handle) as usize * uar::PAGE_SIZE;
             let write_combining = page.index == BLUEFLAME_PAGE;
-            Ok(Window { bar: UAR_BAR, offset, len: uar::PAGE_SIZE, write_combining })
+            Ok(BarRange { bar: UAR_BAR, offset, len: uar::PAGE_SIZE, write_combining })
         })?;
         self.card.platform.registers(window)
     }

@@ -8,7 +8,7 @@ use core::time::Duration;
 use uverbs::Fault;
 use uverbs::sys::{Injector, Tracer};
 
-use super::{BusRun, DmaRange, Platform, Window};
+use super::{BarRange, BusRun, DmaRange, Platform};
 use crate::hw::command::{Command, Opcode, Reply, Status};
 
 /// What is to become of a firmware command.
@@ -199,7 +199,7 @@ unsafe impl<P: Platform, H: Hook + ?Sized> Platform for Hooked<'_, P, H> {
         self.hook.after(command, outcome.as_ref().map_err(|fault| *fault));
     }
 
-    fn registers(&self, window: Window) -> Result<P::Registers, Fault> {
+    fn registers(&self, window: BarRange) -> Result<P::Registers, Fault> {
         self.hook.request(Resource::Registers)?;
         self.platform.registers(window)
     }

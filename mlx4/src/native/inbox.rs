@@ -8,7 +8,7 @@ use uverbs::abi::{AsyncEvent, CompletionEvent};
 use uverbs::{Errno, Fault};
 use zerocopy::IntoBytes;
 
-use super::Slot;
+use super::CardSlot;
 use super::list::{Field, Link, List, NONE};
 use super::table::{Kind, Object, Table};
 use crate::hw::eq::{Eqe, EventType, PortChange};
@@ -49,7 +49,7 @@ enum Stream {
 }
 
 impl Stream {
-    fn of(self, slot: &mut Slot) -> &mut Waiting {
+    fn of(self, slot: &mut CardSlot) -> &mut Waiting {
         match self {
             Self::Completion => &mut slot.mail.completion,
             Self::Asynchronous => &mut slot.mail.asynchronous,

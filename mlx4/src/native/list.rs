@@ -1,6 +1,6 @@
 //! Doubly linked lists that run through the caller's slots.
 
-use super::Slot;
+use super::CardSlot;
 
 /// The index of no slot. Looking it up finds nothing.
 pub(super) const NONE: u32 = u32::MAX;
@@ -17,7 +17,7 @@ impl Link {
 }
 
 /// Which of a slot's links a list uses.
-pub(super) type Field = fn(&mut Slot) -> &mut Link;
+pub(super) type Field = fn(&mut CardSlot) -> &mut Link;
 
 /// The ends of a list.
 #[derive(Clone, Copy, Debug)]
@@ -29,17 +29,17 @@ pub(super) struct List {
 impl List {
     pub(super) const EMPTY: Self = Self { first: NONE, last: NONE };
 
-    pub(super) fn push_front(&mut self, slots: &mut [Slot], field: Field, index: u32) {
+    pub(super) fn push_front(&mut self, slots: &mut [CardSlot], field: Field, index: u32) {
         self.insert_after(slots, field, NONE, index);
     }
 
-    pub(super) fn push_back(&mut self, slots: &mut [Slot], field: Field, index: u32) {
+    pub(super) fn push_back(&mut self, slots: &mut [CardSlot], field: Field, index: u32) {
         self.insert_after(slots, field, self.last, index);
     }
 
     pub(super) fn insert_after(
         &mut self,
-        slots: &mut [Slot],
+        slots: &mut [CardSlot],
         field: Field,
         previous: u32,
         index: u32,
@@ -49,18 +49,18 @@ impl List {
         self.join(slots, field, index, next);
     }
 
-    pub(super) fn remove(&mut self, slots: &mut [Slot], field: Field, index: u32) {
+    pub(super) fn remove(&mut self, slots: &mut [CardSlot], field: Field, index: u32) {
         if let Some(&mut Link { previous, next }) = link(slots, field, index) {
             self.join(slots, field, previous, next);
         }
     }
 
-    fn join(&mut self, slots: &mut [Slot], field: Field, left: u32, right: u32) {
+    fn join(&mut self, slots: &mut [CardSlot], field: Field, left: u32, right: u32) {
         *link(slots, field, left).map_or(&mut self.first, |link| &mut link.next) = right;
         *link(slots, field, right).map_or(&mut self.last, |link| &mut link.previous) = left;
     }
 }
 
-fn link(slots: &mut [Slot], field: Field, index: u32) -> Option<&mut Link> {
+fn link(slots: &mut [CardSlot], field: Field, index: u32) -> Option<&mut Link> {
     slots.get_mut(index as usize).map(field)
 }

@@ -42,6 +42,6 @@ pub mod x86;
 pub use card::Card;
 pub use file::File;
 pub use hook::{CommandInjector, Hook, Hooked, Resource, ResourceInjector, Verdict};
-pub use platform::{BusRun, DmaRange, Platform, Window};
+pub use platform::{BarRange, BusRun, DmaRange, Platform};
 pub use profile::Profile;
-pub use table::Slot;
+pub use table::CardSlot;

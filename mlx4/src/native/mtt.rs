@@ -4,7 +4,7 @@
 //! freed run merge at once. Gaps are filed by size, and a request is cut from the smallest class
 //! that must fit it, which saves the large gaps for large requests. Both take constant time.
 
-use super::Slot;
+use super::CardSlot;
 use super::list::{Field, Link, List};
 
 /// Each power of two is split into this many classes, as a power of two. So a request is refused
@@ -48,7 +48,7 @@ pub(super) struct MttAllocator {
 
 impl MttAllocator {
     /// Hands out `len` entries from `start`, in one run fewer than there are slots.
-    pub(super) fn new(slots: &mut [Slot], start: u32, len: u32) -> Self {
+    pub(super) fn new(slots: &mut [CardSlot], start: u32, len: u32) -> Self {
         let mut allocator =
             Self { runs: List::EMPTY, spare: List::EMPTY, gaps: [List::EMPTY; CLASSES] };
         for record in 1..slots.len() as u32 {
@@ -63,7 +63,7 @@ impl MttAllocator {
         allocator
     }
 
-    pub(super) fn allocate(&mut self, slots: &mut [Slot], len: u32) -> Option<Run> {
+    pub(super) fn allocate(&mut self, slots: &mut [CardSlot], len: u32) -> Option<Run> {
         let (before, roomy) = self.gaps.iter().skip(size_class(len)).find_map(|class| {
             let extent = slots.get(class.first as usize)?.extent;
             (extent.gap >= len).then_some((class.first, extent))
@@ -78,7 +78,7 @@ impl MttAllocator {
         Some(run)
     }
 
-    pub(super) fn free(&mut self, slots: &mut [Slot], run: Run) {
+    pub(super) fn free(&mut self, slots: &mut [CardSlot], run: Run) {
         let extent = |record: u32| slots.get(record as usize).map(|slot| slot.extent);
         let Some(freed) = extent(run.record) else { return };
         let Some(before) = extent(freed.by_address.previous) else { return };
@@ -88,7 +88,7 @@ impl MttAllocator {
         self.spare.push_front(slots, BY_ADDRESS, run.record);
     }
 
-    fn set_gap(&mut self, slots: &mut [Slot], record: u32, gap: u32) {
+    fn set_gap(&mut self, slots: &mut [CardSlot], record: u32, gap: u32) {
         let Some(slot) = slots.get_mut(record as usize) else { return };
         let old = core::mem::replace(&mut slot.extent.gap, gap);
         if let Some(class) = self.class_of(old) {

@@ -5,7 +5,7 @@ use core::time::Duration;
 use uverbs::sys::Registers;
 use uverbs::{Errno, Fault};
 
-use super::{Platform, Window};
+use super::{BarRange, Platform};
 use crate::hw::registers::{
     DEVICE_CONNECTX3, DEVICE_CONNECTX3_PRO, DEVICE_CONNECTX3_VF, OWNERSHIP, REGISTER_BAR, RESET,
     RESET_VALUE, SEMAPHORE, VENDOR_MELLANOX,
@@ -42,7 +42,7 @@ impl<R: Registers> Function<R> {
     pub(super) fn claim(platform: &impl Platform<Registers = R>) -> Result<Self, Fault> {
         let device_id = identify(platform.read_config(IDS))?;
         let len = SEMAPHORE + size_of::<u32>();
-        let window = Window { bar: REGISTER_BAR, offset: 0, len, write_combining: false };
+        let window = BarRange { bar: REGISTER_BAR, offset: 0, len, write_combining: false };
         let function = Self { registers: platform.registers(window)?, device_id };
         set_command(platform, DECODE_MEMORY, 0);
         if function.read(OWNERSHIP) != 0 {

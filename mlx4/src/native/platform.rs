@@ -42,7 +42,7 @@ pub unsafe trait Platform: Sync {
     /// # Errors
     ///
     /// `EINVAL` if it does not lie inside the BAR.
-    fn registers(&self, window: Window) -> Result<Self::Registers, Fault>;
+    fn registers(&self, window: BarRange) -> Result<Self::Registers, Fault>;
 
     /// Allocates zeroed, resident memory that is coherent with DMA and that nothing else refers to.
     /// The size and the alignment are multiples of the page size. If `contiguous`, it must also be
@@ -137,7 +137,7 @@ pub unsafe trait Platform: Sync {
 
 /// Part of a BAR.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Window {
+pub struct BarRange {
     /// The BAR: 0 for the card's registers, 2 for doorbells and BlueFlame.
     pub bar: u8,
     /// The offset of the first byte. Register offsets count from here.

@@ -79,7 +79,7 @@ impl Profile {
         ..Self::DEFAULT
     };
 
-    /// How many [`Slot`](super::Slot)s the card needs.
+    /// How many [`CardSlot`](super::CardSlot)s the card needs.
     pub const fn slots(&self) -> usize {
         let sum = self.files as u64
             + self.pds as u64

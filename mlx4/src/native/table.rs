@@ -22,7 +22,7 @@ const MEMBERSHIP: Field = |slot| &mut slot.link;
 
 /// Room for one object. [`Profile::slots`] tells how many a card needs.
 #[derive(Clone, Copy, Debug)]
-pub struct Slot {
+pub struct CardSlot {
     object: Object,
     file: u32,
     /// How many objects refer to this one.
@@ -34,7 +34,7 @@ pub struct Slot {
     pub(super) mail: Mail,
 }
 
-impl Slot {
+impl CardSlot {
     /// A slot to fill an array with.
     pub const EMPTY: Self = Self {
         object: Object::Free,
@@ -47,7 +47,7 @@ impl Slot {
     };
 }
 
-impl Default for Slot {
+impl Default for CardSlot {
     fn default() -> Self {
         Self::EMPTY
     }
@@ -185,22 +185,22 @@ struct Stretch {
 }
 
 /// The caller's slots. [`Card`](super::Card) holds the borrow, so that a file need not name it.
-struct Slots(NonNull<[Slot]>);
+struct Slots(NonNull<[CardSlot]>);
 
-// SAFETY: this stands for a `&mut [Slot]`, and slots are plain data.
+// SAFETY: this stands for a `&mut [CardSlot]`, and slots are plain data.
 unsafe impl Send for Slots {}
 
 impl Deref for Slots {
-    type Target = [Slot];
+    type Target = [CardSlot];
 
-    fn deref(&self) -> &[Slot] {
+    fn deref(&self) -> &[CardSlot] {
         // SAFETY: the contract of `Table::new`.
         unsafe { self.0.as_ref() }
     }
 }
 
 impl DerefMut for Slots {
-    fn deref_mut(&mut self) -> &mut [Slot] {
+    fn deref_mut(&mut self) -> &mut [CardSlot] {
         // SAFETY: the contract of `Table::new`.
         unsafe { self.0.as_mut() }
     }
@@ -218,8 +218,8 @@ impl Table {
     /// # Safety
     ///
     /// `slots` stays borrowed for as long as the table is used.
-    pub(super) unsafe fn new(slots: &mut [Slot], profile: &Profile, first: &Numbers) -> Self {
-        slots.fill(Slot::EMPTY);
+    pub(super) unsafe fn new(slots: &mut [CardSlot], profile: &Profile, first: &Numbers) -> Self {
+        slots.fill(CardSlot::EMPTY);
         let mut end = 0;
         let stretches = [
             (Kind::File, profile.files, first.uar, "raise Profile::files"),
@@ -375,7 +375,7 @@ impl Table {
         self.mtts.free(&mut self.slots, run);
     }
 
-    pub(super) fn slots_mut(&mut self) -> &mut [Slot] {
+    pub(super) fn slots_mut(&mut self) -> &mut [CardSlot] {
         &mut self.slots
     }
 
@@ -383,11 +383,11 @@ impl Table {
         self.stretches.iter().find(|stretch| stretch.kind == kind)
     }
 
-    fn slot(&self, handle: u32) -> &Slot {
-        self.slots.get(handle as usize).unwrap_or(&Slot::EMPTY)
+    fn slot(&self, handle: u32) -> &CardSlot {
+        self.slots.get(handle as usize).unwrap_or(&CardSlot::EMPTY)
     }
 
-    fn change_objects(&mut self, file: u32, change: impl FnOnce(&mut List, &mut [Slot])) {
+    fn change_objects(&mut self, file: u32, change: impl FnOnce(&mut List, &mut [CardSlot])) {
         if let Object::File(mut open) = self.object(file) {
             change(&mut open.objects, &mut self.slots);
             self.replace(file, Object::File(open));

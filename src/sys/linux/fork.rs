@@ -10,10 +10,10 @@ use rustix::io::{self, Errno};
 use rustix::mm::{self, Advice};
 use rustix::param;
 
+use super::intervals::Key;
 use super::marks::{Holder, Table};
 use super::{advising, netlink, placement, vma};
 use crate::Error;
-use crate::intervals::Key;
 use crate::sys::{ForkMark, Pages};
 
 /// How a [`Linux`](super::Linux) treats the caller's memory. What the library allocates is always

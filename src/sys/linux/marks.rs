@@ -12,9 +12,9 @@ use core::time::Duration;
 use rustix::mm::Advice;
 use spin::mutex::SpinMutex;
 
+use super::intervals::{Intervals, Key, Slot};
 use super::process::{self, InPlace};
 use crate::Error;
-use crate::intervals::{Intervals, Key, Slot};
 
 /// How many fork marks a process can hold. A ConnectX-3 has half as many regions.
 pub const MAX_FORK_MARKS: usize = 1 << 20;

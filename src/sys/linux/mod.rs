@@ -7,6 +7,7 @@ mod device;
 mod events;
 mod files;
 mod fork;
+mod intervals;
 mod ioctl;
 mod link;
 mod marks;

@@ -6,7 +6,7 @@ use core::ptr::NonNull;
 use core::time::Duration;
 
 use mlx4::Fault;
-use mlx4::native::{BusRun, DmaRange, File, Platform, Window};
+use mlx4::native::{BarRange, BusRun, DmaRange, File, Platform};
 use mlx4::sys::{Hook, Hooked, Mmio};
 
 /// The native driver, behind a hook that may fail any call and forge any reply.
@@ -49,7 +49,7 @@ unsafe impl Platform for Unknown {
         [] page_size() -> usize;
         [] read_config(offset: u8) -> u32;
         [unsafe] write_config(offset: u8, value: u32) -> ();
-        [] registers(window: Window) -> Result<Mmio, Fault>;
+        [] registers(window: BarRange) -> Result<Mmio, Fault>;
         [] allocate(layout: Layout, contiguous: bool) -> Result<NonNull<u8>, Fault>;
         [unsafe] free(memory: NonNull<[u8]>) -> ();
         [unsafe] map_dma(range: DmaRange) -> Result<u64, Fault>;

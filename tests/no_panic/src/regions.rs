@@ -9,7 +9,7 @@ use crate::keep::{S, Unknown};
 type Bytes = Range<usize>;
 
 keep! {
-    |profile: &native::Profile, slots: &mut [native::Slot]| native::Card::open(Unknown, profile, slots);
+    |profile: &native::Profile, slots: &mut [native::CardSlot]| native::Card::open(Unknown, profile, slots);
     |file: S, slots: &'c mut [Slot]| Context::open(file, slots);
     |context: &'c Context<'c, S>| context.create_pd();
     |context: &'c Context<'c, S>, len: usize| context.allocate(len);

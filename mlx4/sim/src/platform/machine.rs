@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use mlx4::native::{BusRun, DmaRange, Platform, Window};
+use mlx4::native::{BarRange, BusRun, DmaRange, Platform};
 use mlx4::uverbs::sys::Registers;
 use mlx4::uverbs::{Errno, Fault};
 
@@ -98,7 +98,7 @@ unsafe impl Platform for SimPlatform {
         self.fabric().config_write(self.card, offset.into(), &value.to_le_bytes());
     }
 
-    fn registers(&self, window: Window) -> Result<SimRegisters, Fault> {
+    fn registers(&self, window: BarRange) -> Result<SimRegisters, Fault> {
         let end = window.offset.saturating_add(window.len);
         if !BAR_SIZES.iter().any(|&(bar, size)| bar == window.bar && end <= size) {
             return Err(Errno::EINVAL.into());
@@ -152,7 +152,7 @@ unsafe impl Platform for SimPlatform {
 #[derive(Clone)]
 pub struct SimRegisters {
     machine: SimPlatform,
-    window: Window,
+    window: BarRange,
 }
 
 impl SimRegisters {

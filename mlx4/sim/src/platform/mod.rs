@@ -10,7 +10,7 @@ use std::ptr::NonNull;
 
 pub use host::SimHost;
 pub use machine::{SimPlatform, SimRegisters};
-use mlx4::native::{Card, Profile, Slot};
+use mlx4::native::{Card, CardSlot, Profile};
 use mlx4::uverbs::Error;
 pub use model::Model;
 
@@ -63,7 +63,7 @@ impl Default for Options {
 pub struct SimCard {
     card: ManuallyDrop<Card<'static, SimPlatform>>,
     /// Borrowed by `card`, and freed after it.
-    slots: NonNull<[Slot]>,
+    slots: NonNull<[CardSlot]>,
 }
 
 // SAFETY: `slots` stands for a box of plain data, which only `card` reaches.
@@ -117,7 +117,7 @@ impl SimCard {
     /// As for [`Card::open`].
     pub fn open_on(platform: SimPlatform, profile: &Profile) -> Result<Self, Error> {
         let mut slots =
-            NonNull::from(Box::leak(vec![Slot::EMPTY; profile.slots()].into_boxed_slice()));
+            NonNull::from(Box::leak(vec![CardSlot::EMPTY; profile.slots()].into_boxed_slice()));
         // SAFETY: the slots are freed only once the card is gone, and `Deref` lends nothing for longer.
         match Card::open(platform, profile, unsafe { slots.as_mut() }) {
             Ok(card) => Ok(Self { card: ManuallyDrop::new(card), slots }),

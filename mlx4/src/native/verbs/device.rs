@@ -20,7 +20,7 @@ use crate::native::card::Driver;
 use crate::native::firmware::Command;
 use crate::native::icm::LOG_RESPONDER_READS;
 use crate::native::table::{Kind, Object};
-use crate::native::{Platform, Window};
+use crate::native::{BarRange, Platform};
 
 /// libmlx4 splits its table of QPs in this many parts.
 const MIN_QP_TABLE: u32 = 256;
@@ -152,7 +152,7 @@ impl<P: Platform> Driver<'_, P> {
     }
 
     /// The page of the card's clock and its offset there, if the firmware lets it be mapped.
-    pub(in crate::native) fn clock(&mut self) -> Result<Option<(Window, usize)>, Fault> {
+    pub(in crate::native) fn clock(&mut self) -> Result<Option<(BarRange, usize)>, Fault> {
         if !self.setup.caps.has_user_clock() {
             return Ok(None);
         }
@@ -160,7 +160,7 @@ impl<P: Platform> Driver<'_, P> {
         let (bar, len) = (bar_index(about.clock_bar), uar::PAGE_SIZE);
         let (page, within) =
             (about.clock_offset.get() as usize / len, about.clock_offset.get() as usize % len);
-        Ok(Some((Window { bar, offset: page * len, len, write_combining: false }, within)))
+        Ok(Some((BarRange { bar, offset: page * len, len, write_combining: false }, within)))
     }
 
     pub(in crate::native) fn query_port(&mut self, number: u8) -> Result<QueryPortReply, Fault> {

@@ -5,10 +5,10 @@
 //!
 //! ```no_run
 //! use mlx4::native::vfio::Vfio;
-//! use mlx4::native::{Card, Profile, Slot};
+//! use mlx4::native::{Card, Profile, CardSlot};
 //!
 //! const PROFILE: Profile = Profile::SMALLEST;
-//! let mut slots = [Slot::EMPTY; PROFILE.slots()];
+//! let mut slots = [CardSlot::EMPTY; PROFILE.slots()];
 //! let card = Card::open(Vfio::open("03:00.0".parse()?)?, &PROFILE, &mut slots)?;
 //! # Ok::<(), uverbs::Error>(())
 //! ```
@@ -34,7 +34,7 @@ use self::abi::RegionInfo;
 pub use self::address::PciAddress;
 use self::iommu::{Iommu, MAX_ALIGNMENT};
 use super::bars::{BARS, Bars};
-use super::{BusRun, DmaRange, Platform, Window};
+use super::{BarRange, BusRun, DmaRange, Platform};
 
 const CLASS_CODE: u8 = 0x08;
 
@@ -93,7 +93,7 @@ unsafe impl Platform for Vfio {
         let _ = io::pwrite(&self.device, &value.to_le_bytes(), self.config_position(offset));
     }
 
-    fn registers(&self, window: Window) -> Result<Mmio, Fault> {
+    fn registers(&self, window: BarRange) -> Result<Mmio, Fault> {
         Bars(self.bars.each_ref().map(|bar| (bar.start, bar.len))).window(window)
     }
 

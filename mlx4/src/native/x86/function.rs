@@ -8,7 +8,7 @@ use uverbs::sys::Mmio;
 use uverbs::{Error, Fault};
 use x86_64::VirtAddr;
 
-use crate::native::Window;
+use crate::native::BarRange;
 use crate::native::bars::{BARS, Bars};
 use crate::native::pci::identify;
 
@@ -106,7 +106,7 @@ impl<C: ConfigRegionAccess> Function<C> {
     /// # Errors
     ///
     /// `EINVAL` if the window does not lie inside its BAR.
-    pub fn registers(&self, window: Window) -> Result<Mmio, Fault> {
+    pub fn registers(&self, window: BarRange) -> Result<Mmio, Fault> {
         self.bars.window(window)
     }
 }

@@ -26,7 +26,7 @@ pub use self::config::{Ecam, PortIo};
 pub use self::function::{Function, find_cards};
 pub use self::paging::AddressSpace;
 pub use self::pool::PagePool;
-use super::{BusRun, DmaRange, Platform, Window};
+use super::{BarRange, BusRun, DmaRange, Platform};
 
 /// The size of a base page.
 pub const PAGE_SIZE: usize = 4096;
@@ -61,7 +61,7 @@ unsafe impl<C: ConfigRegionAccess + Sync, T: Translate + Sync> Platform for Bare
         unsafe { self.function.write_config(offset, value) }
     }
 
-    fn registers(&self, window: Window) -> Result<Mmio, Fault> {
+    fn registers(&self, window: BarRange) -> Result<Mmio, Fault> {
         self.function.registers(window)
     }
 

@@ -176,11 +176,8 @@ impl Rules {
             data.len -= u32::from(header_len);
         } else if rest.is_empty() && (1..=self.inline as usize).contains(&bytes.len()) {
             // SAFETY: the caller's contract, and the stride has room for that much.
-            return Draft {
-                size: unsafe { Inline(bytes).place(wqe, CONTROL) },
-                is_inline: true,
-                ..draft
-            };
+            let size = unsafe { Inline(bytes).place(wqe, CONTROL) };
+            return Draft { size, is_inline: true, ..draft };
         }
         let pieces = [data].into_iter().chain(rest.iter().map(|frame| frame.buffer.data()));
         let pieces = pieces.filter(|piece| piece.len != 0);

@@ -86,9 +86,8 @@ fn a_walk_goes_on_from_a_removed_entry() {
     let mut slots = [Slot::vacant(0); 3];
     let mut set = Intervals::new(&mut slots);
     let keys = [1, 2, 3].map(|value| set.insert(0..9, value).unwrap());
-    *set.value_mut(keys[1]).unwrap() = 20;
     let first = set.remove(keys[0]).unwrap();
-    assert_eq!(set.next_overlap(0..1, Some(&first)).unwrap().value, 20);
+    assert_eq!(set.next_overlap(0..1, Some(&first)).unwrap().value, 2);
 }
 
 #[test]

@@ -1,20 +1,6 @@
 //! Ranges that may overlap, in a balanced tree over slots that the caller supplies.
 //!
 //! Ranges are kept as they were given, never split or merged, so removing one needs no free slot.
-//!
-//! ```
-//! use uverbs::intervals::{Intervals, Slot};
-//!
-//! let mut slots = [Slot::vacant(""); 8];
-//! let mut ranges = Intervals::new(&mut slots);
-//! let wide = ranges.insert(0..100, "wide")?;
-//! ranges.insert(40..60, "narrow")?;
-//!
-//! ranges.remove(wide);
-//! assert_eq!(ranges.next_gap(0..100), Some(0..40));
-//! assert_eq!(ranges.next_gap(40..100), Some(60..100));
-//! # Ok::<(), uverbs::Error>(())
-//! ```
 
 mod balance;
 #[cfg(test)]
@@ -30,7 +16,7 @@ use crate::Error;
 
 /// Names a range until it is removed. After that it may name a later one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Key(pub NonZeroU32);
+pub(super) struct Key(pub(super) NonZeroU32);
 
 impl Key {
     fn index(self) -> usize {
@@ -40,7 +26,7 @@ impl Key {
 
 /// A stored range.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Entry<T> {
+pub(super) struct Entry<T> {
     /// What removes it.
     pub key: Key,
     /// The range; never empty.
@@ -52,7 +38,7 @@ pub struct Entry<T> {
 /// Room for one range. A slot is not touched before it is needed, and zeroed memory is a vacant
 /// one, so a large table in fresh pages costs only what it uses.
 #[derive(Clone, Copy, Debug, Default, FromZeros)]
-pub struct Slot<T> {
+pub(super) struct Slot<T> {
     start: u64,
     end: u64,
     /// The largest `end` in this subtree.
@@ -67,7 +53,7 @@ pub struct Slot<T> {
 
 impl<T> Slot<T> {
     /// An empty slot. `filler` is never returned.
-    pub const fn vacant(filler: T) -> Self {
+    pub(super) const fn vacant(filler: T) -> Self {
         Self { start: 0, end: 0, reach: 0, left: None, right: None, height: 0, value: filler }
     }
 
@@ -83,7 +69,7 @@ impl<T> Slot<T> {
 /// A set of half-open ranges with a value each, ordered by start. The same range may be in it many
 /// times. Inserting, removing and finding the next overlap each take O(log n).
 #[derive(Debug)]
-pub struct Intervals<'s, T> {
+pub(super) struct Intervals<'s, T> {
     slots: &'s mut [Slot<T>],
     root: Option<Key>,
     /// The slot that was vacated last.
@@ -95,18 +81,13 @@ pub struct Intervals<'s, T> {
 
 impl<'s, T: Copy> Intervals<'s, T> {
     /// An empty set. Whatever `slots` held is forgotten.
-    pub const fn new(slots: &'s mut [Slot<T>]) -> Self {
+    pub(super) const fn new(slots: &'s mut [Slot<T>]) -> Self {
         Self { slots, root: None, vacated: None, touched: 0, len: 0 }
     }
 
     /// How many ranges it holds.
-    pub const fn len(&self) -> usize {
+    pub(super) const fn len(&self) -> usize {
         self.len
-    }
-
-    /// Whether it holds none.
-    pub const fn is_empty(&self) -> bool {
-        self.len == 0
     }
 
     /// Adds a range.
@@ -114,7 +95,7 @@ impl<'s, T: Copy> Intervals<'s, T> {
     /// # Errors
     ///
     /// [`Error::TableFull`], or [`Error::Invalid`] for an empty range.
-    pub fn insert(&mut self, range: Range<u64>, value: T) -> Result<Key, Error> {
+    pub(super) fn insert(&mut self, range: Range<u64>, value: T) -> Result<Key, Error> {
         if range.is_empty() {
             return Err(Error::Invalid("the range is empty"));
         }
@@ -134,7 +115,7 @@ impl<'s, T: Copy> Intervals<'s, T> {
     }
 
     /// Takes a range out. `None` if `key` names none.
-    pub fn remove(&mut self, key: Key) -> Option<Entry<T>> {
+    pub(super) fn remove(&mut self, key: Key) -> Option<Entry<T>> {
         let entry = self.get(key)?;
         self.root = self.detach(self.root, (entry.range.start, key));
         let left = self.vacated.replace(key).map(|next| next.0);
@@ -144,21 +125,19 @@ impl<'s, T: Copy> Intervals<'s, T> {
     }
 
     /// The range that `key` names.
-    pub fn get(&self, key: Key) -> Option<Entry<T>> {
+    pub(super) fn get(&self, key: Key) -> Option<Entry<T>> {
         let (_, slot) = self.node(Some(key))?;
         let live = key.0.get() <= self.touched && slot.height != 0;
         live.then_some(Entry { key, range: slot.start..slot.end, value: slot.value })
     }
 
-    /// The value that is stored under `key`.
-    pub fn value_mut(&mut self, key: Key) -> Option<&mut T> {
-        self.get(key)?;
-        self.slots.get_mut(key.index()).map(|slot| &mut slot.value)
-    }
-
     /// The first range that overlaps `range` and comes after `after`. The set may change between
     /// two calls, and `after` need no longer be in it.
-    pub fn next_overlap(&self, range: Range<u64>, after: Option<&Entry<T>>) -> Option<Entry<T>> {
+    pub(super) fn next_overlap(
+        &self,
+        range: Range<u64>,
+        after: Option<&Entry<T>>,
+    ) -> Option<Entry<T>> {
         if range.is_empty() {
             return None;
         }
@@ -168,14 +147,14 @@ impl<'s, T: Copy> Intervals<'s, T> {
     }
 
     /// Every range that overlaps `range`, in order.
-    pub fn overlaps(&self, range: Range<u64>) -> impl Iterator<Item = Entry<T>> {
+    pub(super) fn overlaps(&self, range: Range<u64>) -> impl Iterator<Item = Entry<T>> {
         let first = self.next_overlap(range.clone(), None);
         iter::successors(first, move |last| self.next_overlap(range.clone(), Some(last)))
     }
 
     /// The first stretch of `within` that no range covers. It takes O(log n) for each step of the
     /// shortest chain of ranges that covers what lies before the gap.
-    pub fn next_gap(&self, within: Range<u64>) -> Option<Range<u64>> {
+    pub(super) fn next_gap(&self, within: Range<u64>) -> Option<Range<u64>> {
         let mut start = within.start;
         while start < within.end {
             let covered_to = self.reach_from(start);
