@@ -107,10 +107,10 @@ impl<'a> Cursor<'a> {
     }
 
     /// Writes the two parts of a packet into a receive buffer.
-    pub(super) fn write_all<H: Host>(
+    pub(super) fn write_all<H: Host, const N: usize>(
         mut self,
         bus: &mut Bus<H>,
-        parts: [&[u8]; 2],
+        parts: [&[u8]; N],
     ) -> Result<(), Syndrome> {
         parts
             .into_iter()
