@@ -114,7 +114,7 @@ impl Cqe {
     /// In `owner_opcode`: the message was written into its receive WQE, over the scatter list.
     pub const IS_INLINE: u8 = 0x20;
     /// In `owner_opcode`: the opcode.
-    const OPCODE_MASK: u8 = 0x1f;
+    pub const OPCODE_MASK: u8 = 0x1f;
     /// The opcode of a failed work request.
     pub const OPCODE_ERROR: u8 = 0x1e;
     /// The opcode of the last entry in a ring that a resize has replaced.
