@@ -8,7 +8,7 @@ use mlx4::command::Request;
 use mlx4::hw::command::{Command, Reply};
 use mlx4::hw::cqe::Cqe;
 use mlx4::hw::eq::Eqe;
-use mlx4::native::{self, CommandInjector};
+use mlx4::native::{self, CommandInjector, Profile};
 use mlx4::{Access, Error, Token, sys};
 use mlx4_sim::{Card, Options, SimHost, SimPlatform};
 use zerocopy::IntoBytes;
@@ -116,7 +116,9 @@ pub fn completions(input: &[u8]) -> u64 {
             ..Cqe::ZERO
         };
         noise.damage(cqe.as_mut_bytes());
-        card.forge_completion(numbers[0], cqe);
+        // The other completion queues are those of the Ethernet queues.
+        let other = if noise.one_in(2) { noise.below(Profile::SMALLEST.cqs as usize) } else { 0 };
+        card.forge_completion(numbers[0] + other as u32, cqe);
     })
 }
 

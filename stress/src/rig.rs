@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mlx4::native::{self, Profile};
 use mlx4::{Context, Error, Slot, sys};
-use mlx4_sim::{Config, Execution, Options, SimPlatform};
+use mlx4_sim::{Config, Execution, Link, Options, SimPlatform};
 
 use crate::Noise;
 
@@ -19,7 +19,8 @@ const PROFILE: Profile = Profile { command_timeout: Duration::ZERO, qps: 32, ..P
 /// wild address is refused instead of corrupting the test.
 pub(crate) fn options(noise: &mut Noise<'_>) -> Options {
     // A small firmware area, to start fast.
-    let card = Config { firmware_pages: 1, ..Config::default() };
+    let mut card = Config { firmware_pages: 1, ..Config::default() };
+    card.ports[1].link = Link::Ethernet;
     let card = if noise.one_in(3) { card.with_32_byte_cqes() } else { card };
     let card = if noise.one_in(4) { card.without_blueflame() } else { card };
     let deferred = Execution::Deferred { seed: noise.byte().into() };

@@ -127,7 +127,9 @@ impl Soak {
             Ending::Removal => model.model(|card| card.remove()),
             Ending::Hang => faults.beneath.0.fail(When::next(1), Verdict::Hang),
         }
-        workload.finish()?;
+        if !workload.finish()? {
+            return Ok(());
+        }
         context.sweep()?;
         // The first export leaves a marker in a slot, until the file closes.
         assert!(context.slots_in_use() <= 1, "{} slots are taken", context.slots_in_use());
@@ -153,6 +155,7 @@ impl fmt::Display for Soak {
             (self.steps, "steps"),
             (work.requests, "requests carried out"),
             (work.failed_requests, "requests failed or cut off, with their buffers returned"),
+            (work.frames, "Ethernet frames received"),
             (work.bytes_checked, "bytes checked"),
             (work.region_changes, "regions made, changed or ended"),
             (work.connections, "connections"),

@@ -56,14 +56,7 @@ fn the_suite_passes_on_each_kind_of_card() {
         let failures = Vec::from_iter(mlx4_conformance::ethernet_cases().filter_map(|case| {
             case.run(&|| card.file()).err().map(|failure| format!("{}: {failure}", case.name))
         }));
-        assert!(
-            failures.is_empty(),
-            "{}",
-            failures.join(
-                "
-"
-            )
-        );
+        assert!(failures.is_empty(), "{}", failures.join("\n"));
         assert_eq!((memory_held(card.platform()), card.slots_in_use()), idle);
     }
 }

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use mlx4::hw::command::Status;
 use mlx4::native::{CommandInjector, Hook as _, Profile, Verdict};
-use mlx4_sim::{Model, Options, SimCard, SimPlatform};
+use mlx4_conformance::Case;
+use mlx4_sim::{Config, Model, Options, SimCard, SimPlatform};
 use uverbs::command::Reply;
 use uverbs::sys::{Hook, Injector, Kind, Operation, Syscalls};
 use uverbs::{Errno, Fault};
@@ -40,23 +41,24 @@ struct Census {
 
 /// A card that is replaced whenever a fault has killed it.
 struct Subject {
+    config: Config,
     card: SimCard,
     idle: Census,
 }
 
 impl Subject {
-    fn new() -> Self {
+    fn new(config: Config) -> Self {
         // The model answers at once, or never.
         let command_timeout = Duration::ZERO;
         let profile = Profile { command_timeout, files: 8, ..Profile::SMALLEST };
-        let card = open(&Options { profile, ..Options::default() });
-        Self { idle: census(&card, 0), card }
+        let card = open(&Options { card: config.clone(), profile, ..Options::default() });
+        Self { idle: census(&card, 0), config, card }
     }
 
     /// Runs one case, and says whether it had cleaned up before its files closed or had a reason
     /// not to. After that, nothing at all may be left.
     fn run(&mut self, index: usize, hook: &dyn Hook, trial: &str) -> bool {
-        let case = mlx4_conformance::cases().nth(index).unwrap();
+        let case = cases().nth(index).unwrap();
         let trial = format!("{}, {trial}", case.name);
         let (card, files, kept) = (&self.card, RefCell::new(Vec::new()), Kept::default());
         let open = || card.file().inspect(|file| files.borrow_mut().push(file.share().unwrap()));
@@ -74,10 +76,14 @@ impl Subject {
         }
         let platform = card.platform().clone();
         assert_eq!(memory_held(&platform), self.idle.bytes_and_mapped_pages, "{trial}");
-        *self = Self::new();
+        *self = Self::new(self.config.clone());
         assert_eq!(memory_held(&platform), (0, 0), "{trial}");
         true
     }
+}
+
+fn cases<S: Syscalls>() -> impl Iterator<Item = Case<S>> {
+    mlx4_conformance::cases().chain(mlx4_conformance::ethernet_cases())
 }
 
 fn census(card: &SimCard, open_files: usize) -> Census {
@@ -93,9 +99,12 @@ type Trial<'a> = &'a mut dyn FnMut(&dyn Fn(&mut Model<'_>), &dyn Hook, u64) -> S
 
 /// `points` makes the trials of one case, and returns how many calls it failed.
 fn sweep(what: &str, points: impl Fn(Trial<'_>) -> u64) {
-    let (mut subject, mut total, mut cases) = (Subject::new(), 0, 0);
-    for (index, case) in mlx4_conformance::cases::<mlx4::native::File<SimPlatform>>().enumerate() {
-        let name = case.name;
+    type File<'c> = mlx4::native::File<'c, SimPlatform>;
+    let (mut subject, mut total) = (Subject::new(Config::default()), 0);
+    for (index, Case { name, .. }) in cases::<File>().enumerate() {
+        if index == mlx4_conformance::cases::<File>().count() {
+            subject = Subject::new(Config::default().ethernet());
+        }
         // Exports and forgotten handles last until their file closes, on purpose.
         let is_tidy = subject.run(index, &(), "undisturbed");
         total += points(&mut |prepare, hook, call| {
@@ -105,8 +114,8 @@ fn sweep(what: &str, points: impl Fn(Trial<'_>) -> u64) {
             assert!(subject.run(index, hook, &trial) || !is_tidy, "{name}, {trial}: a leak");
             platform
         });
-        cases += 1;
     }
+    let cases = cases::<File>().count() as u64;
     assert!(total > cases, "hardly anything was failed");
     // Past the test harness's capture, so that every run shows the figure.
     let line = format!("fault sweep: {total} points in {cases} cases, each a {what}\n");

@@ -133,8 +133,7 @@ impl<'c, S: Syscalls> Queues<'c, S> {
     /// Memory for a ring and, on later pages that the card is not given, for its private part.
     /// Returns where that part starts.
     fn allocate_ring(&self, ring: usize, private: usize) -> Result<(Pages, usize), Error> {
-        let pinned = ring.checked_next_multiple_of(self.context.backend().page_size());
-        let pinned = pinned.ok_or(Error::WildReply("page size"))?;
+        let pinned = whole_pages(self.context, ring)?;
         Ok((self.context.allocate_pages(&PageRequest::new(pinned + private))?, pinned))
     }
 
@@ -186,6 +185,10 @@ where
             }
         }
     }
+}
+
+fn whole_pages<S: Syscalls>(context: &Context<'_, S>, len: usize) -> Result<usize, Error> {
+    len.checked_next_multiple_of(context.backend().page_size()).ok_or(Error::WildReply("page size"))
 }
 
 /// A pointer, as a command carries it.

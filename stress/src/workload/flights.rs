@@ -33,7 +33,7 @@ pub(super) struct Flights {
     by_id: BTreeMap<u64, Flight>,
     /// The pool's buffers that are posted.
     posted: BTreeSet<u64>,
-    /// The messages that were sent and have not arrived. Each starts with its number.
+    /// The messages that were sent and have not arrived. Each holds its number.
     pub(super) messages: BTreeMap<u64, Vec<u8>>,
     last_id: u64,
 }
@@ -44,8 +44,9 @@ fn identity(buffer: &Buffer<'_>) -> u64 {
 }
 
 impl Flights {
-    pub(super) fn next_id(&self) -> u64 {
-        self.last_id + 1
+    pub(super) fn new_number(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
     }
 
     /// Records a request that is about to be posted, and returns its id.
@@ -100,6 +101,14 @@ impl<'c, S: Syscalls> Workload<'c, S> {
         }
     }
 
+    /// Checks a message that has arrived, and has its number at this offset.
+    pub(super) fn check_message(&mut self, message: &[u8], number_at: usize) {
+        let number = u64::from_ne_bytes(*message[number_at..].first_chunk().unwrap());
+        let sent = self.flights.messages.remove(&number);
+        assert_eq!(sent.as_deref(), Some(message), "a message changed, or came twice");
+        self.counts.bytes_checked += message.len() as u64;
+    }
+
     fn land(&mut self, Flight { qp, goal, landed, .. }: Flight, succeeded: bool) {
         *if succeeded { &mut self.counts.requests } else { &mut self.counts.failed_requests } += 1;
         match goal {
@@ -108,13 +117,7 @@ impl<'c, S: Syscalls> Workload<'c, S> {
                 self.end_access(target, offset, &new, succeeded, fetched);
             }
             _ if self.trust == Trust::None || !succeeded => {}
-            Goal::Receive { skip } => {
-                let message = &landed[skip..];
-                let number = u64::from_ne_bytes(*message.first_chunk().unwrap());
-                let sent = self.flights.messages.remove(&number);
-                assert_eq!(sent.as_deref(), Some(message), "a message changed, or came twice");
-                self.counts.bytes_checked += message.len() as u64;
-            }
+            Goal::Receive { skip } => self.check_message(&landed[skip..], 0),
             // The model completes a receive before its send, and both share a queue here.
             Goal::Send { message, reliably: true } => {
                 let works =

@@ -1,5 +1,6 @@
 //! Random traffic and registration churn on one context, and what each step must lead to.
 
+mod ethernet;
 mod flights;
 mod links;
 mod targets;
@@ -15,12 +16,13 @@ use mlx4::{
 };
 use mlx4_sim::SimPlatform;
 
+use self::ethernet::Lane;
 use self::flights::Flights;
 use self::links::Link;
 use self::targets::Target;
 use crate::Noise;
 
-const BUFFERS: usize = 96;
+const BUFFERS: usize = 128;
 const BUFFER_SIZE: usize = 1024;
 /// Of every queue. Small, so that rings fill and wrap.
 const DEPTH: u32 = 8;
@@ -44,6 +46,8 @@ pub(crate) struct Counts {
     pub(crate) requests: u64,
     /// Requests that failed or were cut off, and whose buffers came back.
     pub(crate) failed_requests: u64,
+    /// Ethernet frames that arrived.
+    pub(crate) frames: u64,
     /// Bytes that were compared with what they should be.
     pub(crate) bytes_checked: u64,
     /// Regions that were made, changed or ended.
@@ -72,6 +76,7 @@ pub(crate) struct Workload<'c, S: Syscalls> {
     pool: Pool<'c>,
     links: [Option<Link>; 4],
     targets: [Option<Target<'c, S>>; 6],
+    lane: Lane<'c, S>,
     flights: Flights,
     trust: Trust,
     /// Makes the bytes that move, which would use the noise up.
@@ -99,6 +104,7 @@ impl<'c, S: Syscalls> Workload<'c, S> {
         let (links, flights, contents) =
             ([const { None }; _], Flights::default(), fastrand::Rng::with_seed(0));
         Ok(Self {
+            lane: Lane::new(&pool)?,
             model,
             queues,
             cq,
@@ -122,7 +128,8 @@ impl<'c, S: Syscalls> Workload<'c, S> {
             0..16 => self.send(link, noise),
             16..36 if self.targets[target].is_some() => self.access(link, target, noise),
             16..40 => self.churn(target, noise),
-            40..60 => self.poll(noise.below(16)),
+            40..46 => self.exchange_frames(noise),
+            46..60 => self.poll(noise.below(16)),
             60 => self.upset(link, noise),
             61 => self.queues.resize_cq(self.cq, noise.pick(&CQ_CAPACITIES)),
             _ => self.look_around(link, noise),
@@ -176,9 +183,11 @@ impl<'c, S: Syscalls> Workload<'c, S> {
         self.queues.cq_response(self.cq).map(|cq| cq.cqn).into_iter().chain(pairs).collect()
     }
 
-    /// Takes everything down, and checks that each buffer has come back.
-    pub(crate) fn finish(mut self) -> Result<(), Error> {
+    /// Takes everything down, and checks that each buffer has come back. Says whether the card must
+    /// now be as it was before.
+    pub(crate) fn finish(mut self) -> Result<bool, Error> {
         self.poll(256)?;
+        self.lane.take_down()?;
         (0..self.links.len()).try_for_each(|link| self.take_down(link))?;
         let mut returned = Vec::new();
         match self.queues.destroy_srq(self.srq, |id, buffer| returned.push((id, buffer))) {
@@ -189,6 +198,6 @@ impl<'c, S: Syscalls> Workload<'c, S> {
         (0..self.targets.len()).for_each(|target| self.check_target(target));
         drop(self.queues);
         assert_eq!(self.pool.available(), BUFFERS, "buffers were lost or doubled");
-        Ok(())
+        Ok(!self.lane.may_be_littered)
     }
 }

@@ -35,7 +35,7 @@ impl<'c, S: Syscalls> Workload<'c, S> {
             return Ok(());
         }
 
-        let (message, inline) = (self.flights.next_id(), noise.one_in(3));
+        let (message, inline) = (self.flights.new_number(), noise.one_in(3));
         let len = noise.below(if inline { INLINE - WORD } else { BUFFER_SIZE / 2 });
         let bytes = [&message.to_ne_bytes()[..], &self.bytes(len)].concat();
         let goal = Goal::Send { message, reliably: matches!(near, Near::Reliable(_)) };

@@ -2,12 +2,14 @@
 
 use core::time::Duration;
 
+use mlx4::ethernet::{Frame, RxConfig, RxGroup, RxQueue, TxConfig, TxQueue};
 use mlx4::*;
 
 use crate::keep::S;
 
 type Send<'q, 'c, T = Reliable> = &'q mut Sender<'q, 'c, S, T>;
 type List<'q, 'c> = &'q mut heapless::Vec<Buffer<'c>, 8>;
+type Burst<'q, 'c> = &'q mut heapless::VecView<Frame<Buffer<'c>>>;
 type Returned<'c> = fn(u64, Buffer<'c>);
 
 keep! {
@@ -46,5 +48,11 @@ keep! {
     |queues: &mut Queues<'c, S>, cq: Cq, timeout: Duration| queues.wait(cq, timeout);
     |queues: &mut Queues<'c, S>, cq: Cq, arm: Arm, timeout: Duration|
         (queues.arm(cq, arm), queues.next_notification(timeout));
+
+    |pd: &Pd<'c, S>, config: &RxConfig, cache: &mut PoolCache<'c>| RxGroup::new(pd, config, cache);
+    |pd: &Pd<'c, S>, config: &TxConfig| TxQueue::<S>::new(pd, config);
+    |rx: &mut RxQueue<'c, S>, cache: &mut PoolCache<'c>, frames: Burst<'_, 'c>| rx.rx_burst(cache, frames);
+    |tx: &mut TxQueue<'c, S>, cache: &mut PoolCache<'c>, frames: Burst<'_, 'c>| tx.tx_burst(cache, frames);
+
     |end: &Completion<'c>| (end.done(), end.immediate(), end.invalidated_key(), end.source(), end.timestamp());
 }

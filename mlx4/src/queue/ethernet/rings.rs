@@ -13,6 +13,7 @@ use crate::hw::uar::CqRecord;
 use crate::queue::cq::CompletionQueue;
 use crate::queue::cqe_ring::CqeRing;
 use crate::queue::ring::{Ring, Shape};
+use crate::queue::whole_pages;
 use crate::{Context, Pd};
 
 /// What to make room for.
@@ -88,7 +89,7 @@ impl<'c, S: Syscalls, B> Rings<'c, S, B> {
         let context = pd.context();
         let cq_shape = CompletionQueue::shape(context, plan.depth)?;
         let page_size = context.backend().page_size();
-        let records = plan.pinned.next_multiple_of(page_size);
+        let records = whole_pages(context, plan.pinned)?;
         let cells = plan.ring.slots as usize * plan.segments as usize;
         let len = cells.saturating_mul(size_of::<Option<B>>()).saturating_add(records + page_size);
         // The records need an address of their own, for the reason given in `Queues::new`.
