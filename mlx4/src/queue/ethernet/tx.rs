@@ -285,9 +285,10 @@ impl<'c, S: Syscalls, B: FrameBuffer> TxQueue<'c, S, B> {
     pub fn destroy(mut self, supply: &mut impl Supply<B>) -> Result<(), Rejected<Self>> {
         // SAFETY: after a success the queue is only dropped.
         let closed = unsafe { self.rings.close(|buffer| supply.give(buffer)) };
-        if self.rings.reader.is_none() {
-            // Whatever else failed, it takes no more frames.
+        if closed.is_err() && self.rings.reader.is_none() {
+            // Only its completion queue is left: it takes no more frames, and reports none.
             (self.depth, self.tail) = (0, self.head);
+            self.rings.places.cqes.purge(|_| true);
         }
         closed.map_err(|error| Rejected { error, value: self })
     }
