@@ -80,7 +80,8 @@ pub(super) fn a_jumbo_frame_lies_in_segments<S: Syscalls>(bench: &Bench<'_, S>) 
         rig.finish()
     };
     let outcome = exchange();
-    bench.context.set_mtu(1, usual)?;
+    // Twice, since whoever runs the case may make one call fail, and the port must be put back.
+    bench.context.set_mtu(1, usual).or_else(|_| bench.context.set_mtu(1, usual))?;
     until(bench, || Ok(bench.context.port(1)?.require_active().is_ok()))?;
     outcome
 }
