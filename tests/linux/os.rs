@@ -142,13 +142,25 @@ pub(crate) struct Footprint {
 impl Footprint {
     pub(crate) fn now() -> Self {
         Self {
-            mappings: fs::read_to_string("/proc/self/maps").unwrap().lines().count(),
+            mappings: mappings(),
             descriptors: fs::read_dir("/proc/self/fd").unwrap().count(),
             pinned_kib: figure("/proc/self/status", "VmPin:"),
             free_huge_pages: figure("/proc/meminfo", "HugePages_Free:"),
             fork_marks: uverbs::linux::fork_marks(),
         }
     }
+}
+
+/// Leaves out what malloc's arenas have committed: a heap that grows after a fork does so in a new
+/// mapping. Ours are all kept from children, and none of those is left out.
+fn mappings() -> usize {
+    let smaps = fs::read_to_string("/proc/self/smaps").unwrap();
+    let flags = smaps.lines().filter_map(|line| line.strip_prefix("VmFlags:"));
+    flags
+        .filter(|flags| {
+            !flags.contains(" wr ") || !flags.contains(" nr ") || flags.contains(" dc ")
+        })
+        .count()
 }
 
 /// Writes a control file of the kernel, which only a throwaway guest may suffer.
