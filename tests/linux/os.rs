@@ -151,8 +151,8 @@ impl Footprint {
     }
 }
 
-/// Leaves out what malloc's arenas have committed: a heap that grows after a fork does so in a new
-/// mapping. Ours are all kept from children, and none of those is left out.
+/// Leaves out what malloc's arenas have committed: one that grows while the list is being read is
+/// listed twice. Ours are all kept from children, and none of those is left out.
 fn mappings() -> usize {
     let smaps = fs::read_to_string("/proc/self/smaps").unwrap();
     let flags = smaps.lines().filter_map(|line| line.strip_prefix("VmFlags:"));
