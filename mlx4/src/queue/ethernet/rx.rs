@@ -193,6 +193,8 @@ impl<'c, S: Syscalls, B: FrameBuffer> RxQueue<'c, S, B> {
     ) -> Result<usize, WorkError> {
         let (places, mut index) = (self.rings.places, self.tail);
         let (mut count, mut bytes, mut outcome) = (0, 0, Ok(()));
+        // SAFETY: a vector's own invariant. Stating it removes the panic from the next line.
+        unsafe { core::hint::assert_unchecked(frames.len() <= frames.capacity()) };
         let spare = frames.spare_capacity_mut();
         let end = index.wrapping_add(self.posted().min(spare.len().try_into().unwrap_or(u32::MAX)));
         let mut filled = 0;
