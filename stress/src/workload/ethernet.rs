@@ -1,8 +1,9 @@
 //! Raw frames, looped back through the card's second port.
 
+use mlx4::command::Verb;
 use mlx4::ethernet::{Delivery, Frame, Rule, RxConfig, RxGroup, TxConfig, TxQueue};
 use mlx4::sys::Syscalls;
-use mlx4::{Buffer, Error, Pool, PoolCache, heapless};
+use mlx4::{Buffer, Errno, Error, Pool, PoolCache, heapless};
 
 use super::{BUFFER_SIZE, DEPTH, Trust, Workload};
 use crate::Noise;
@@ -106,7 +107,16 @@ impl<'c, S: Syscalls> Workload<'c, S> {
                 .steer(Rule::Promiscuous)?;
             TxQueue::new(&self.pd, &tx)
         };
-        lane.tx = Some(build().inspect_err(|_| lane.may_be_littered = true)?);
+        match build() {
+            Ok(tx) => lane.tx = Some(tx),
+            // A work queue that was left behind keeps its block of numbers open, as under Linux.
+            Err(Error::Pin { verb: Verb::CreateWq, fault, .. })
+                if lane.may_be_littered && fault.errno == Errno::EINVAL => {}
+            Err(error) => {
+                lane.may_be_littered = true;
+                return Err(error);
+            }
+        }
         Ok(())
     }
 }

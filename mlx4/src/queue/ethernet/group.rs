@@ -109,7 +109,9 @@ impl<'c, S: Syscalls, B: FrameBuffer> RxGroup<'c, S, B> {
     /// Creates the queues, and fills their rings as far as `supply` allows.
     ///
     /// The queues of a group need consecutive numbers, so of two threads that create groups on one
-    /// context at the same time, one may fail and have to try again.
+    /// context at the same time, one may fail and have to try again. If a creation fails and cannot
+    /// be undone either, its block of numbers stays open, and the context gets no further group of
+    /// several queues.
     ///
     /// # Errors
     ///
