@@ -48,7 +48,8 @@ fn writes<const BATCH: usize>(bencher: Bencher, bytes: usize) {
     });
 }
 
-#[divan::bench(consts = [1, 32], min_time = 0.3)]
+/// A sample has many rounds, since reading the clock takes a tenth as long as one write.
+#[divan::bench(consts = [1, 32], min_time = 0.3, sample_size = 32)]
 fn write_64_bytes<const BATCH: usize>(bencher: Bencher) {
     writes::<BATCH>(bencher, 64);
 }

@@ -8,9 +8,9 @@ use std::sync::atomic::{Ordering, fence};
 
 use mlx4::native::{BusRun, DmaRange};
 use mlx4::uverbs::Errno;
-use rustc_hash::FxHashMap;
 
 use super::Options;
+use super::iommu::Iommu;
 use crate::{DmaFault, Host};
 
 /// Added to an address to make its bus address, so that a CPU address given to the card faults.
@@ -29,8 +29,7 @@ pub struct SimHost {
     sandbox: Option<usize>,
     /// By the address of their first byte.
     allocations: BTreeMap<usize, Allocation>,
-    /// By their bus address, in pages.
-    mapped: FxHashMap<u64, MappedPage>,
+    iommu: Iommu,
     pub(super) requests_until_refusal: Option<usize>,
 }
 
@@ -51,12 +50,6 @@ impl Drop for Allocation {
     }
 }
 
-struct MappedPage {
-    address: usize,
-    ranges: u32,
-    writable_ranges: u32,
-}
-
 impl SimHost {
     pub(super) fn new(&Options { page_size, scattered, sandbox, .. }: &Options) -> Self {
         Self {
@@ -64,7 +57,7 @@ impl SimHost {
             scattered,
             sandbox,
             allocations: BTreeMap::new(),
-            mapped: FxHashMap::default(),
+            iommu: Iommu::new(),
             requests_until_refusal: None,
         }
     }
@@ -76,7 +69,7 @@ impl SimHost {
 
     /// How many pages the card can reach.
     pub fn mapped_pages(&self) -> usize {
-        self.mapped.len()
+        self.iommu.len()
     }
 
     fn admit_request(&mut self) -> Result<(), Errno> {
@@ -108,8 +101,7 @@ impl SimHost {
 
     pub(super) fn free(&mut self, memory: NonNull<[u8]>) {
         let range = DmaRange { start: memory.addr().get(), len: memory.len(), writable: false };
-        let is_mapped =
-            self.pages(range).any(|page| self.mapped.contains_key(&self.bus_page(page)));
+        let is_mapped = self.pages(range).any(|page| self.iommu.contains(self.bus_page(page)));
         assert!(!is_mapped, "{memory:?} was freed while the card could reach it");
         let freed = self.allocations.remove(&range.start).map(|allocation| allocation.len);
         assert_eq!(freed, Some(range.len), "{memory:?} was freed and never allocated");
@@ -125,23 +117,14 @@ impl SimHost {
             self.sandbox.map_or_else(|| probe(range), |_| Err(Errno::EFAULT))?;
         }
         for address in self.pages(range) {
-            let unused = MappedPage { address, ranges: 0, writable_ranges: 0 };
-            let page = self.mapped.entry(self.bus_page(address)).or_insert(unused);
-            page.ranges += 1;
-            page.writable_ranges += u32::from(range.writable);
+            self.iommu.map(self.bus_page(address), address, range.writable);
         }
         Ok(())
     }
 
     pub(super) fn unmap(&mut self, range: DmaRange) {
         for address in self.pages(range) {
-            let bus_page = self.bus_page(address);
-            let page = self.mapped.get_mut(&bus_page).expect("only mapped pages are unmapped");
-            page.ranges -= 1;
-            page.writable_ranges -= u32::from(range.writable);
-            if page.ranges == 0 {
-                self.mapped.remove(&bus_page);
-            }
+            self.iommu.unmap(self.bus_page(address), range.writable);
         }
     }
 
@@ -177,7 +160,7 @@ impl SimHost {
     /// Calls `copy` with where each page's share of a DMA is in memory, and which bytes it is.
     #[inline(always)]
     fn transfer(
-        &self,
+        &mut self,
         bus_address: u64,
         len: usize,
         writes: bool,
@@ -186,16 +169,15 @@ impl SimHost {
         let mut done = 0;
         while done < len {
             let at = bus_address.checked_add(done as u64).ok_or(DmaFault)?;
-            let page = self.mapped.get(&(at >> self.page_size.trailing_zeros()));
-            let page = page.filter(|page| !writes || page.writable_ranges > 0).ok_or(DmaFault)?;
+            let page = self.iommu.translate(at >> self.page_size.trailing_zeros(), writes)?;
             let offset = at as usize & (self.page_size - 1);
             // Apart, so that a small copy of a known length needs no call.
             if len <= self.page_size - offset && done == 0 {
-                copy(ptr::with_exposed_provenance_mut(page.address + offset), 0..len);
+                copy(ptr::with_exposed_provenance_mut(page + offset), 0..len);
                 break;
             }
             let end = len.min(done + self.page_size - offset);
-            copy(ptr::with_exposed_provenance_mut(page.address + offset), done..end);
+            copy(ptr::with_exposed_provenance_mut(page + offset), done..end);
             done = end;
         }
         Ok(())

@@ -8,6 +8,7 @@ use std::time::Duration;
 use mlx4::native::{BarRange, BusRun, DmaRange, Platform};
 use mlx4::uverbs::sys::Registers;
 use mlx4::uverbs::{Errno, Fault};
+use zerocopy::IntoBytes;
 
 use super::{Model, Options, SimHost};
 use crate::{BAR_SIZES, Card, Fabric};
@@ -186,5 +187,10 @@ unsafe impl Registers for SimRegisters {
 
     unsafe fn write64(&self, offset: usize, value: u64) {
         self.write(offset, &value.to_ne_bytes());
+    }
+
+    /// In one piece, as write combining delivers it.
+    unsafe fn write_block(&self, offset: usize, block: &[u64; 8]) {
+        self.write(offset, block.as_bytes());
     }
 }

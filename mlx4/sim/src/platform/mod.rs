@@ -1,6 +1,7 @@
 //! The native driver on the model, in this process: no root, no threads, no card.
 
 mod host;
+mod iommu;
 mod machine;
 mod model;
 
