@@ -3,12 +3,13 @@
 //! Most of it is Linux's, from `rdma/mlx4-abi.h`. The native backend also answers with
 //! [`ContextReply::features`] and [`RegionReply`], where Linux leaves the zeros that it was given.
 
-#![allow(missing_docs, reason = "fields and constants are the kernel's, under its names")]
+#![allow(missing_docs, reason = "fields are the kernel's, under its names")]
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 /// The version that Linux reports when its CQEs have 32 bytes.
 pub const NO_DEV_CAPS_ABI_VERSION: u32 = 3;
+/// The version that Linux reports otherwise, and that the native backend always does.
 pub const ABI_VERSION: u32 = 4;
 
 /// In [`AllocContextReply::dev_caps`]: `cqe_size` is valid.
@@ -115,15 +116,23 @@ uverbs::wire_structs! {
     }
 }
 
-/// In [`CreateQpRss`], like the fields that follow.
+/// In [`CreateQpRss::rx_hash_function`]: the Toeplitz hash.
 pub const RX_HASH_FUNC_TOEPLITZ: u8 = 1 << 0;
+/// In [`CreateQpRss::rx_hash_fields_mask`]: the source IPv4 address.
 pub const RX_HASH_SRC_IPV4: u64 = 1 << 0;
+/// In [`CreateQpRss::rx_hash_fields_mask`]: the destination IPv4 address.
 pub const RX_HASH_DST_IPV4: u64 = 1 << 1;
+/// In [`CreateQpRss::rx_hash_fields_mask`]: the source IPv6 address.
 pub const RX_HASH_SRC_IPV6: u64 = 1 << 2;
+/// In [`CreateQpRss::rx_hash_fields_mask`]: the destination IPv6 address.
 pub const RX_HASH_DST_IPV6: u64 = 1 << 3;
+/// In [`CreateQpRss::rx_hash_fields_mask`]: the source TCP port.
 pub const RX_HASH_SRC_PORT_TCP: u64 = 1 << 4;
+/// In [`CreateQpRss::rx_hash_fields_mask`]: the destination TCP port.
 pub const RX_HASH_DST_PORT_TCP: u64 = 1 << 5;
+/// In [`CreateQpRss::rx_hash_fields_mask`]: the source UDP port.
 pub const RX_HASH_SRC_PORT_UDP: u64 = 1 << 6;
+/// In [`CreateQpRss::rx_hash_fields_mask`]: the destination UDP port.
 pub const RX_HASH_DST_PORT_UDP: u64 = 1 << 7;
 
 /// The `mmap` offset, in pages, of the context's doorbells.
@@ -143,6 +152,7 @@ pub struct ContextReply {
     pub linux: AllocContextReply,
     /// [`Features`].
     pub features: u32,
+    /// Zero.
     pub reserved: u32,
 }
 
@@ -165,6 +175,7 @@ bitflags::bitflags! {
 pub struct RegionReply {
     /// log2 of the bytes that each MTT entry translates.
     pub page_shift: u32,
+    /// The MTT entries that the region takes.
     pub mtt_entries: u32,
 }
 

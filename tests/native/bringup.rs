@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use mlx4::hw::command::{Opcode, Status};
+use mlx4::hw::eq::EqContext;
+use mlx4::hw::pci::{BUS_MASTER, COMMAND};
 use mlx4::hw::registers::DEVICE_CONNECTX3_VF;
 use mlx4::native::{Card, CardSlot, Platform, Profile};
 use mlx4_sim::{Config, Options, SimCard, SimPlatform, Verdict};
@@ -13,9 +15,8 @@ use crate::rig::{context, errno, fault, memory_held, open, record, small};
 /// Nothing is left of an attempt, and the next one works.
 #[track_caller]
 fn assert_given_back(platform: &SimPlatform) {
-    const BUS_MASTER: u32 = 1 << 2;
     assert_eq!(memory_held(platform), (0, 0));
-    assert_eq!(platform.read_config(4) & BUS_MASTER, 0);
+    assert_eq!(platform.read_config(COMMAND) & BUS_MASTER, 0);
     platform.model(|card| card.on_command(|_| Verdict::Run));
     SimCard::open_on(platform.clone(), &Profile::SMALLEST).unwrap();
 }
@@ -200,6 +201,23 @@ fn the_event_queue_is_the_first_that_the_firmware_leaves_free() {
     assert_eq!(event_queue(shared.clone()), Ok(44));
     shared.function.max_eqs = 44.into();
     assert_eq!(errno(event_queue(shared)), Errno::ENODEV);
+}
+
+#[test]
+fn the_event_queue_has_room_for_every_kind_of_queue() {
+    let smallest = Profile::SMALLEST;
+    for profile in [
+        Profile { cqs: 1000, ..smallest },
+        Profile { qps: 1000, ..smallest },
+        Profile { work_queues: 1000, ..smallest },
+        Profile { srqs: 1000, ..smallest },
+    ] {
+        let platform = SimPlatform::new(&small());
+        let commands = record(&platform);
+        SimCard::open_on(platform, &profile).unwrap();
+        let created = commands().into_iter().find(|command| command.opcode == "Sw2HwEq").unwrap();
+        assert!(1 << created.layout::<EqContext>().log_size >= 2000, "{profile:?}");
+    }
 }
 
 #[test]

@@ -10,6 +10,7 @@ mod ethernet;
 mod failures;
 mod forget;
 mod harness;
+mod multicast;
 mod pitfalls;
 mod platform;
 mod pool;

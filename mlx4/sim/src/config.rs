@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use mlx4::LinkLayer;
 use mlx4::hw::caps::{DeviceCaps, EntrySizes, Features, MemoryFeatures};
 use mlx4::hw::firmware::QueryFunc;
 use mlx4::hw::registers::DEVICE_CONNECTX3;
@@ -27,20 +28,11 @@ pub struct Config {
 #[derive(Clone, Copy, Debug)]
 pub struct PortConfig {
     /// The link layer that the firmware suggests. The driver's last `SetPort` decides.
-    pub link: Link,
+    pub link: LinkLayer,
     /// Ports that name the same switch reach each other. `None` has no cable.
     pub switch: Option<u8>,
     /// Without a subnet manager, an InfiniBand port stays in the init state.
     pub subnet_manager: bool,
-}
-
-/// A link layer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Link {
-    /// InfiniBand.
-    Infiniband,
-    /// Ethernet, with RoCE.
-    Ethernet,
 }
 
 impl Config {
@@ -48,7 +40,7 @@ impl Config {
     #[must_use]
     pub fn ethernet(mut self) -> Self {
         for (port, switch) in self.ports.iter_mut().zip(1..) {
-            *port = PortConfig { link: Link::Ethernet, switch: Some(switch), ..*port };
+            *port = PortConfig { link: LinkLayer::Ethernet, switch: Some(switch), ..*port };
         }
         self
     }
@@ -91,8 +83,11 @@ impl Default for Config {
             device_id: DEVICE_CONNECTX3,
             firmware_pages: 6168 / 4,
             command_latency: Duration::ZERO,
-            ports: [PortConfig { link: Link::Infiniband, switch: Some(0), subnet_manager: true };
-                2],
+            ports: [PortConfig {
+                link: LinkLayer::InfiniBand,
+                switch: Some(0),
+                subnet_manager: true,
+            }; 2],
         }
     }
 }
@@ -136,18 +131,7 @@ fn real_caps() -> DeviceCaps {
         max_receive_sges: 32,
         max_receive_wqe: 512.into(),
         max_counters: 256.into(),
-        entry_sizes: EntrySizes {
-            rdmarc: 32.into(),
-            qp: 256.into(),
-            aux: 128.into(),
-            alt: 64.into(),
-            eq: 128.into(),
-            cq: 128.into(),
-            srq: 128.into(),
-            cmpt: 64.into(),
-            mtt: 8.into(),
-            dmpt: 64.into(),
-        },
+        entry_sizes: EntrySizes::CONNECTX3,
         memory_flags: memory_features.bits().into(),
         reserved_lkey: 0x8000.into(),
         max_icm_size: (1 << 52).into(),

@@ -18,10 +18,11 @@ mod violation;
 
 pub use card::pci::BAR_SIZES;
 pub use card::{Card, Counters};
-pub use config::{Config, Link, PortConfig};
+pub use config::{Config, PortConfig};
 pub use fabric::{Execution, Fabric};
 pub use hooks::Reply;
 pub use host::{DmaFault, Host};
+pub use mlx4::LinkLayer as Link;
 pub use mlx4::hw::command::Command;
 pub use mlx4::native::Verdict;
 pub use platform::{Model, Options, SimCard, SimHost, SimPlatform, SimRegisters};

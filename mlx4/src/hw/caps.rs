@@ -257,6 +257,22 @@ bit_fields! {
     }
 }
 
+impl EntrySizes {
+    /// The sizes in public logs of real cards.
+    pub const CONNECTX3: Self = Self {
+        rdmarc: U16::new(32),
+        qp: U16::new(256),
+        aux: U16::new(128),
+        alt: U16::new(64),
+        eq: U16::new(128),
+        cq: U16::new(128),
+        srq: U16::new(128),
+        cmpt: U16::new(64),
+        mtt: U16::new(8),
+        dmpt: U16::new(64),
+    };
+}
+
 impl DeviceCaps {
     /// What the card can do.
     pub const fn features(&self) -> Features {

@@ -16,7 +16,7 @@ codes! {
         /// A QP that is not yet ready to send received its first packet.
         Established = 0x02,
         /// A send queue has drained.
-        SqDrained = 0x03,
+        SendQueueDrained = 0x03,
         /// A CQ overran, or could not be written.
         CqError = 0x04,
         /// A QP failed in a way that no CQE can report.
@@ -34,11 +34,11 @@ codes! {
         /// A QP refused a remote access.
         QpAccessError = 0x11,
         /// An SRQ failed.
-        SrqFatal = 0x12,
+        SrqError = 0x12,
         /// A QP in the error state will take no more WQEs from its SRQ.
-        LastWqeReached = 0x13,
+        LastReceiveTaken = 0x13,
         /// An SRQ holds fewer WQEs than its limit.
-        SrqLimit = 0x14,
+        SrqLimitReached = 0x14,
     }
 
     /// The subtype of [`EventType::PortChange`].

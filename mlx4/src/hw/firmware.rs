@@ -23,11 +23,9 @@ layout! {
         /// log2 of how many commands may be outstanding.
         0x0f => log_max_commands: u8,
         _reserved2[16],
-        /// The register that clears a legacy interrupt.
+        /// The register that clears a legacy interrupt, in the BAR that the next byte names.
         0x20 => clear_interrupt_offset: U64,
-        /// Its BAR, halved, in the top two bits.
-        0x28 => clear_interrupt_bar: u8,
-        _reserved3[7],
+        _reserved3[8],
         /// The catastrophic error buffer. Its first word is 0 while the card is healthy.
         0x30 => error_buffer_offset: U64,
         /// Its size in words.
@@ -67,10 +65,7 @@ layout! {
 
     /// The output of `QueryAdapter`.
     QueryAdapter[0x100] {
-        _reserved0[16],
-        /// The bit to write to the register that clears a legacy interrupt.
-        0x10 => interrupt_pin: u8,
-        _reserved1[223],
+        _reserved[240],
         /// The board's name, with the bytes of each word reversed.
         0xf0 => board_id: [u8; 16],
     }

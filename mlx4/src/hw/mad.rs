@@ -11,6 +11,8 @@ pub const QUERY_DEMUX: u8 = 2;
 pub const GUIDS_PER_BLOCK: usize = 8;
 /// The P_Keys in one block of [`Attribute::PkeyTable`].
 pub const PKEYS_PER_BLOCK: usize = 32;
+/// Full membership of the default partition, which is the only one on Ethernet.
+pub const DEFAULT_PKEY: u16 = 0xffff;
 
 codes! {
     /// What an [`Smp`] is about.
@@ -31,16 +33,38 @@ codes! {
         ExtendedPortInfo = 0xff90,
     }
 
-    /// [`PortInfo::state`].
-    PortState: u8 {
-        /// There is no link.
-        Down = 1,
-        /// There is a link, which no subnet manager has configured.
-        Init = 2,
-        /// The port is about to become active.
-        Armed = 3,
-        /// The port carries traffic.
-        Active = 4,
+    /// [`PortInfo::physical_state`].
+    PhysicalState: u8 {
+        /// The port looks for a peer.
+        Polling = 2,
+        /// The port is turned off.
+        Disabled = 3,
+        /// The link is trained.
+        LinkUp = 5,
+    }
+
+    /// The lanes of a link.
+    LinkWidth: u8 {
+        /// One.
+        X1 = 1,
+        /// Four.
+        X4 = 2,
+    }
+
+    /// The speed of a lane, as verbs report it. [`PortInfo::active_speed`] goes up to QDR.
+    LinkSpeed: u8 {
+        /// 2.5 Gb/s.
+        Sdr = 1,
+        /// 5 Gb/s.
+        Ddr = 2,
+        /// 10 Gb/s.
+        Qdr = 4,
+        /// 10 Gb/s, with FDR's encoding.
+        Fdr10 = 8,
+        /// 14 Gb/s.
+        Fdr = 16,
+        /// 25 Gb/s.
+        Edr = 32,
     }
 }
 
@@ -119,7 +143,7 @@ layout! {
         /// The port's number.
         0x1c => port: u8,
         _reserved2[2],
-        /// The link's width: 1 for 1X, 2 for 4X.
+        /// A [`LinkWidth`].
         0x1f => active_width: u8,
         /// The states, the LMC and the speed.
         0x20 => link: U32,
@@ -151,13 +175,13 @@ bit_fields! {
     }
 
     PortInfo {
-        /// A [`PortState`].
+        /// A [`PortState`](uverbs::PortState).
         state, set_state: u8 = link[24..28];
-        /// 2 polling, 3 disabled, 5 up.
+        /// A [`PhysicalState`].
         physical_state, set_physical_state: u8 = link[20..24];
         /// log2 of the port's LIDs.
         lmc, set_lmc: u8 = link[8..11];
-        /// 1 SDR, 2 DDR, 4 QDR.
+        /// A [`LinkSpeed`].
         active_speed, set_active_speed: u8 = link[4..8];
         /// The MTU in use is 128 times 2 to this power.
         active_mtu, set_active_mtu: u8 = lanes[28..32];
@@ -171,7 +195,7 @@ bit_fields! {
         max_mtu, set_max_mtu: u8 = limits[16..20];
         /// The subnet's longest delay: 4.096 µs times 2 to this power.
         subnet_timeout, set_subnet_timeout: u8 = timeouts[0..5];
-        /// 1 FDR, 2 EDR, or 0. Valid with [`Self::EXTENDED_SPEEDS`].
+        /// [`Self::EXTENDED_FDR`], [`Self::EXTENDED_EDR`] or 0. Valid with [`Self::EXTENDED_SPEEDS`].
         extended_speed, set_extended_speed: u8 = extended_speeds[12..16];
     }
 }
@@ -205,4 +229,8 @@ impl Smp {
 impl PortInfo {
     /// In `capabilities`: `extended_speed` is valid.
     pub const EXTENDED_SPEEDS: u32 = 1 << 14;
+    /// The `extended_speed` of FDR.
+    pub const EXTENDED_FDR: u8 = 1;
+    /// The `extended_speed` of EDR.
+    pub const EXTENDED_EDR: u8 = 2;
 }

@@ -17,6 +17,7 @@ pub mod icm;
 pub mod mad;
 mod message;
 pub mod mpt;
+pub mod pci;
 pub mod port;
 pub mod qp;
 pub mod registers;

@@ -2,7 +2,7 @@
 
 use super::{U16, U32, U64};
 
-/// The opcode modifier of `SetPort` that takes [`SetInfinibandPort`].
+/// The opcode modifier of `SetPort` that takes [`SetInfiniBandPort`].
 pub const SET_INFINIBAND: u8 = 0;
 /// The opcode modifier of `SetPort` that takes an [`EthernetSetting`].
 pub const SET_ETHERNET: u8 = 1;
@@ -70,7 +70,7 @@ layout! {
     }
 
     /// The input of `SetPort` for an InfiniBand port.
-    SetInfinibandPort[0x100] {
+    SetInfiniBandPort[0x100] {
         /// The MTU and lanes, and which of them to change.
         0x0 => settings: U32,
         /// The capability mask that `PortInfo` shows.
@@ -130,7 +130,7 @@ bit_fields! {
         max_lanes, set_max_lanes: u8 = lanes[0..4];
     }
 
-    SetInfinibandPort {
+    SetInfiniBandPort {
         /// Whether to take `mtu`.
         change_mtu, set_change_mtu: bool = settings[22..23];
         /// Whether to take `lanes`.

@@ -23,17 +23,17 @@ codes! {
         /// Receives can be posted.
         Init = 1,
         /// Ready to receive.
-        Rtr = 2,
+        ReadyToReceive = 2,
         /// Ready to send.
-        Rts = 3,
+        ReadyToSend = 3,
         /// The send queue failed, on an unreliable transport.
-        SqError = 4,
+        SendQueueError = 4,
         /// The send queue is drained.
-        SqDrained = 5,
+        SendQueueDrained = 5,
         /// Every WQE is flushed.
         Error = 6,
         /// The send queue is draining.
-        SqDraining = 7,
+        SendQueueDraining = 7,
     }
 
     /// The transport of a QP.

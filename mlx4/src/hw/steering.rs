@@ -21,7 +21,7 @@ codes! {
     /// What a group's key is.
     GroupProtocol: u8 {
         /// A multicast GID.
-        Infiniband = 0,
+        InfiniBand = 0,
         /// An [`EthernetGroupKey`].
         Ethernet = 1,
     }
@@ -44,8 +44,8 @@ codes! {
         Ipv4 = 0xe002,
         /// [`PortSpec`] for TCP.
         Tcp = 0xe004,
-        /// [`InfinibandSpec`].
-        Infiniband = 0xe005,
+        /// [`InfiniBandSpec`].
+        InfiniBand = 0xe005,
         /// [`PortSpec`] for UDP.
         Udp = 0xe006,
     }
@@ -180,7 +180,7 @@ layout! {
     }
 
     /// Matches a datagram's GRH.
-    InfinibandSpec[0x30] {
+    InfiniBandSpec[0x30] {
         /// Its size and id.
         0x00 => header: SpecHeader,
         _reserved[12],

@@ -4,9 +4,10 @@ use uverbs::sys::Mmio;
 use uverbs::{Errno, Fault};
 
 use super::BarRange;
+use crate::hw::registers::{REGISTER_BAR, UAR_BAR};
 
 /// The BARs that the card has: its registers, then its doorbells.
-pub(super) const BARS: [u8; 2] = [0, 2];
+pub(super) const BARS: [u8; 2] = [REGISTER_BAR, UAR_BAR];
 
 /// Where each of [`BARS`] is mapped, and its length.
 pub(super) struct Bars(pub(super) [(Mmio, usize); 2]);

@@ -1,28 +1,26 @@
 //! Starting the card, step by step, and shutting it down.
+//!
+//! The steps are kept out of line, so that their mailboxes are not all on the stack at once.
 
 use core::ops::Range;
 
 use uverbs::sys::Registers;
-use uverbs::{Errno, Error, Fault, LinkLayer};
+use uverbs::{Errno, Error, Fault};
 
-use super::dma::Area;
+use super::area::Area;
 use super::events::{self, EventQueue};
 use super::firmware::{Command, Firmware, MAILBOXES_SIZE};
 use super::hardware::Hardware;
 use super::icm::{Geometry, IcmPlan};
-use super::port::{self, Ports};
-use super::roce::Roce;
-use super::table::Numbers;
+use super::port::{Ports, Roce};
+use super::setup::{Setup, check_card, first_numbers, uar_count};
 use super::translation::Paging;
-use super::{BarRange, Platform, Profile};
+use super::{BarRange, Platform, Profile, failed_to};
 use crate::hw::caps::{DeviceCaps, Features};
 use crate::hw::command::{NO_OUTPUT, Opcode};
 use crate::hw::firmware::{COMMAND_INTERFACE_REVISION, QueryFw, StaticConfig, bar_index};
 use crate::hw::icm::{HcaFlags, InitHca, MapEntry, PAGE_SHIFT, PAGE_SIZE};
-use crate::hw::mad::{Attribute, NodeInfo};
-use crate::hw::mpt::Mtt;
-use crate::hw::qp::XRC_QPN;
-use crate::hw::uar;
+use crate::hw::mad::Attribute;
 
 /// Linux maps blocks of up to 256 KiB.
 const LOG_MAX_BLOCK: u32 = 18;
@@ -30,52 +28,41 @@ const LOG_MAX_BLOCK: u32 = 18;
 const MAP_BATCH: usize = 64;
 /// log2 of a cache line of 64 bytes, less 4.
 const LOG_CACHE_LINE: u8 = 2;
-/// Keys, and the numbers of queues and PDs, have room for indices of this many bits.
-const INDEX_BITS: u8 = 24;
-
-/// What bring-up found out and set up.
-pub(super) struct Setup<R> {
-    pub(super) profile: Profile,
-    pub(super) version: u64,
-    pub(super) caps: DeviceCaps,
-    pub(super) node: NodeInfo,
-    pub(super) plan: IcmPlan,
-    pub(super) first: Numbers,
-    pub(super) events: EventQueue<R>,
-    pub(super) ports: Ports,
-    /// Whether the card steers by rules, as Ethernet needs, and so has no table of groups.
-    pub(super) has_rules: bool,
-    pub(super) roce: Roce,
-    /// A bit for each entry in use in the second half of the multicast table.
-    pub(super) chained_groups: u128,
-}
-
-impl<R> Setup<R> {
-    /// The bytes of UAR pages, which the BlueFlame pages follow.
-    pub(super) fn uar_bytes(&self) -> u64 {
-        uar_count(&self.caps) * uar::PAGE_SIZE as u64
-    }
-
-    pub(super) fn cqe_size(&self) -> u32 {
-        if self.caps.features().contains(Features::CQE_64) { 64 } else { 32 }
-    }
-}
-
-/// Names the step that a fault came from.
-pub(super) fn failed_to(action: &'static str) -> impl Fn(Fault) -> Error {
-    move |fault| Error::System { action, fault }
-}
 
 impl<R: Registers> Hardware<R> {
-    /// Takes a card that was just reset to where its ports are open.
+    /// Resets the card, and takes it to where its ports can be opened. If a step fails, the card
+    /// is given back.
     pub(super) fn start(
         &mut self,
         platform: &impl Platform<Registers = R>,
         profile: &Profile,
     ) -> Result<Setup<R>, Error> {
-        let version = self.start_firmware(platform)?;
+        let error = match self.firmware.function.reset(platform) {
+            Err(fault) => failed_to("reset the card")(fault),
+            Ok(()) => match self.run_steps(platform, profile) {
+                Ok(setup) => return Ok(setup),
+                Err(error) => {
+                    // One reset undoes every step, whichever failed and however.
+                    self.firmware.halt(platform, "bring-up failed");
+                    error
+                }
+            },
+        };
+        // SAFETY: the card was halted, or never started.
+        unsafe { self.release(platform) };
+        Err(error)
+    }
+
+    #[inline(never)]
+    fn run_steps(
+        &mut self,
+        platform: &impl Platform<Registers = R>,
+        profile: &Profile,
+    ) -> Result<Setup<R>, Error> {
+        self.firmware.function.allow_dma(platform);
+        let version = self.start_firmware(platform).map_err(failed_to("start the firmware"))?;
         let caps: DeviceCaps =
-            (self.firmware.query(platform, Command::new(Opcode::QueryDevCap, 0)))
+            *(self.firmware.query(platform, Command::new(Opcode::QueryDevCap, 0)))
                 .map_err(failed_to("query the card's limits"))?;
         let geometry = Geometry::of(&caps);
         let plan = IcmPlan::new(profile, &geometry);
@@ -89,15 +76,10 @@ impl<R: Registers> Hardware<R> {
             .map_err(failed_to("initialise the card"))?;
         let events = (self.start_events(platform, profile, &caps, &plan, geometry.reserved_mtts))
             .map_err(failed_to("create the event queue"))?;
-        let node = port::read_attribute(platform, &mut self.firmware, 1, Attribute::NodeInfo, 0)
+        let node = *(self.firmware.attribute(platform, 1, Attribute::NodeInfo, 0))
             .map_err(failed_to("read the card's identity"))?;
-        ports.open(platform, &mut self.firmware, &caps).map_err(failed_to("open the ports"))?;
-        let (profile, mut roce) = (*profile, Roce::default());
-        (ports.iter().filter(|port| port.link == LinkLayer::Ethernet))
-            .try_for_each(|port| roce.start(platform, &mut self.firmware, port))
-            .map_err(failed_to("give a port its addresses"))?;
         Ok(Setup {
-            profile,
+            profile: *profile,
             version,
             caps,
             node,
@@ -106,7 +88,7 @@ impl<R: Registers> Hardware<R> {
             events,
             ports,
             has_rules,
-            roce,
+            roce: Roce::default(),
             chained_groups: 0,
         })
     }
@@ -129,28 +111,17 @@ impl<R: Registers> Hardware<R> {
     }
 
     /// Returns the firmware's version, as Linux packs it.
-    fn start_firmware(&mut self, platform: &impl Platform<Registers = R>) -> Result<u64, Error> {
-        let failed = failed_to("start the firmware");
-        self.firmware.mailboxes = Area::new(platform, MAILBOXES_SIZE).map_err(&failed)?;
-        let about: QueryFw =
-            self.firmware.query(platform, Command::new(Opcode::QueryFw, 0)).map_err(&failed)?;
-        self.load_firmware(platform, &about).map_err(&failed)?;
-        let parts = [about.major, about.minor, about.subminor];
-        Ok(parts.iter().fold(0, |version, part| version << 16 | u64::from(part.get())))
-    }
-
-    fn load_firmware(
-        &mut self,
-        platform: &impl Platform<Registers = R>,
-        about: &QueryFw,
-    ) -> Result<(), Fault> {
+    #[inline(never)]
+    fn start_firmware(&mut self, platform: &impl Platform<Registers = R>) -> Result<u64, Fault> {
+        self.firmware.mailboxes.allocate(platform, MAILBOXES_SIZE)?;
+        let about: QueryFw = *self.firmware.query(platform, Command::new(Opcode::QueryFw, 0))?;
         if about.command_revision != COMMAND_INTERFACE_REVISION {
             let advice = "the firmware has an unknown command interface; update it";
             return Err(Fault::advising(Errno::ENODEV, advice));
         }
         let firmware = &mut self.firmware;
         let len = u64::from(about.area_pages.get()) << PAGE_SHIFT;
-        self.firmware_area = Area::new(platform, len)?;
+        self.firmware_area.allocate(platform, len)?;
         map(platform, firmware, Opcode::MapFa, &self.firmware_area, 0..len, None)?;
         firmware.run(platform, Command::new(Opcode::RunFw, 0))?;
 
@@ -165,23 +136,28 @@ impl<R: Registers> Hardware<R> {
         let config = StaticConfig { change_page_size: 1, log_pages: 0, ..StaticConfig::ZERO };
         let _optional =
             firmware.run(platform, Command::new(Opcode::ModStatCfg, 0).mailbox(&config));
-        firmware.check_health(platform)
+        firmware.check_health(platform)?;
+        let [major, minor, subminor] = [about.major, about.minor, about.subminor].map(u64::from);
+        Ok(major << 32 | minor << 16 | subminor)
     }
 
+    #[inline(never)]
     fn map_icm(&mut self, platform: &impl Platform, plan: &IcmPlan) -> Result<(), Fault> {
         let firmware = &mut self.firmware;
         let set_size = Command::new(Opcode::SetIcmSize, 0).immediate(plan.address_space);
         let aux_len = firmware.run(platform, set_size)?.saturating_mul(PAGE_SIZE as u64);
-        self.aux = Area::new(platform, aux_len)?;
+        self.aux.allocate(platform, aux_len)?;
         map(platform, firmware, Opcode::MapIcmAux, &self.aux, 0..aux_len, None)?;
 
-        self.icm = Area::new(platform, plan.backed)?;
-        plan.tables().try_for_each(|table| {
+        self.icm.allocate(platform, plan.backed)?;
+        for table in plan.tables() {
             let part = table.offset..table.offset + table.len;
-            map(platform, firmware, Opcode::MapIcm, &self.icm, part, Some(table.address))
-        })
+            map(platform, firmware, Opcode::MapIcm, &self.icm, part, Some(table.address))?;
+        }
+        Ok(())
     }
 
+    #[inline(never)]
     fn init_hca(
         &mut self,
         platform: &impl Platform,
@@ -205,6 +181,7 @@ impl<R: Registers> Hardware<R> {
         self.firmware.run(platform, Command::new(Opcode::InitHca, 0).mailbox(&hca)).map(drop)
     }
 
+    #[inline(never)]
     fn start_events(
         &mut self,
         platform: &impl Platform<Registers = R>,
@@ -215,7 +192,7 @@ impl<R: Registers> Hardware<R> {
     ) -> Result<EventQueue<R>, Fault> {
         let number = events::first_free(platform, &mut self.firmware, caps)?;
         let queue = EventQueue::new(platform, profile, number)?;
-        self.event_ring = Area::new(platform, events::ring_size(profile))?;
+        self.event_ring.allocate(platform, events::ring_size(profile))?;
         let paging = Paging::new(
             platform,
             self.event_ring.pin,
@@ -230,58 +207,6 @@ impl<R: Registers> Hardware<R> {
         self.firmware.run(platform, queue.route(true))?;
         Ok(queue)
     }
-}
-
-fn uar_count(caps: &DeviceCaps) -> u64 {
-    const LOG_UARS_PER_MIB: u8 = 8;
-    1 << (caps.log_uar_mib() + LOG_UARS_PER_MIB).min(INDEX_BITS)
-}
-
-/// The first number of each kind that is not the firmware's, if the profile fits behind them.
-fn first_numbers(
-    profile: &Profile,
-    caps: &DeviceCaps,
-    geometry: &Geometry,
-) -> Result<Numbers, Error> {
-    let fit = |what, count: u32, first: u64, end: u64| {
-        Error::check_limit(what, count.into(), end.saturating_sub(first)).map(|()| first as u32)
-    };
-    let end = |log_max: u8| 1 << log_max.min(INDEX_BITS);
-    let first_uar = uar::FIRST_QUEUE_UAR.max(caps.reserved_uars().into());
-    let first_mtt = geometry.reserved_mtts + events::mtt_entries(profile);
-    Ok(Numbers {
-        uar: fit("Profile::files", profile.files, first_uar.into(), uar_count(caps))?,
-        pd: fit("Profile::pds", profile.pds, caps.reserved_pds().into(), end(caps.log_max_pds()))?,
-        cq: fit("Profile::cqs", profile.cqs, geometry.reserved_cqs, end(caps.log_max_cqs()))?,
-        qp: fit(
-            "Profile::qps with work_queues",
-            profile.qps.saturating_add(profile.work_queues),
-            geometry.reserved_qps,
-            end(caps.log_max_qps()).min(XRC_QPN.into()),
-        )?,
-        srq: fit("Profile::srqs", profile.srqs, geometry.reserved_srqs, end(caps.log_max_srqs()))?,
-        mpt: fit(
-            "Profile::regions",
-            profile.regions,
-            geometry.reserved_mpts,
-            end(caps.log_max_mpts()),
-        )?,
-        mtt: fit("Profile::mtt_entries", profile.mtt_entries, first_mtt, 1 << 31)?,
-    })
-}
-
-fn check_card(platform: &impl Platform, caps: &DeviceCaps, plan: &IcmPlan) -> Result<(), Error> {
-    let impossible = if u32::from(caps.log_min_page()) > platform.page_size().trailing_zeros() {
-        "smallest page"
-    } else if usize::from(caps.entry_sizes.mtt.get()) != size_of::<Mtt>() {
-        "MTT entry size"
-    } else if plan.tables().any(|table| table.len == 0) {
-        "context size"
-    } else {
-        let what = "the profile's context address space";
-        return Error::check_limit(what, plan.address_space, caps.max_icm_size.get());
-    };
-    Err(Error::WildReply(impossible))
 }
 
 /// Hands part of an area to the firmware, in blocks that are aligned to their size on the bus and in ICM.
@@ -309,8 +234,7 @@ fn map<R: Registers>(
             let _has_room =
                 batch.push(MapEntry::new(target, run.bus_address, (shift - PAGE_SHIFT) as u8));
             icm_address = icm_address.map(|address| address + (1 << shift));
-            run.bus_address = run.bus_address.wrapping_add(1 << shift);
-            run.len -= 1 << shift;
+            run = run.skip(1 << shift);
         }
     }
     if batch.is_empty() { Ok(()) } else { flush(&mut batch) }

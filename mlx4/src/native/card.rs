@@ -3,14 +3,15 @@
 use core::marker::PhantomData;
 use core::time::Duration;
 
-use spin::mutex::SpinMutex;
+use spin::mutex::{SpinMutex, SpinMutexGuard};
 use uverbs::{Errno, Error, Fault, Gid, PortState};
-use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
+use zerocopy::{FromBytes, Immutable, KnownLayout, TryFromBytes};
 
-use super::bringup::{Setup, failed_to};
+use super::failed_to;
 use super::firmware::Command;
 use super::hardware::Hardware;
 use super::list::NONE;
+use super::setup::Setup;
 use super::table::{Kind, Object, OpenFile, Table};
 use super::{CardSlot, File, Platform, Profile};
 
@@ -58,6 +59,7 @@ impl<'slots, P: Platform> Card<'slots, P> {
     /// [`Error::System`] names the step that failed. [`Error::OverLimit`] and [`Error::Invalid`] say
     /// what is wrong with the profile or the slots. The card has then been given back, and all of
     /// its memory freed.
+    #[inline(never)]
     pub fn open(
         platform: P,
         profile: &Profile,
@@ -71,24 +73,19 @@ impl<'slots, P: Platform> Card<'slots, P> {
         let slots = slots.get_mut(..profile.slots()).ok_or(too_few)?;
         let mut hardware =
             Hardware::claim(&platform, profile).map_err(failed_to("claim the card"))?;
-        let function = &hardware.firmware.function;
-        let started = function.reset(&platform).map_err(failed_to("reset the card"));
-        let started = started.and_then(|()| {
-            hardware.firmware.function.allow_dma(&platform);
-            hardware.start(&platform, profile).inspect_err(|_| {
-                // One reset undoes every step, whichever failed and however.
-                hardware.firmware.halt(&platform, "bring-up failed");
-            })
-        });
-        // SAFETY: the card was halted, or never started.
-        let setup = started.inspect_err(|_| unsafe { hardware.release(&platform) })?;
+        let setup = hardware.start(&platform, profile)?;
         // SAFETY: the card borrows the slots, and owns the table.
         let table = unsafe { Table::new(slots, profile, &setup.first) };
         let state = SpinMutex::new(State { hardware, setup, table, is_closed: false });
-        Ok(Self {
-            shared: Shared { process: platform.process(), platform, state },
-            slots: PhantomData,
-        })
+        let shared = Shared { process: platform.process(), platform, state };
+        let opened = shared.lock(|driver| {
+            driver.open_ports().inspect_err(|_| {
+                driver.hardware.firmware.halt(driver.platform, "bring-up failed");
+            })
+        });
+        // Dropping it gives the card back.
+        let card = Self { shared, slots: PhantomData };
+        opened.map(|()| card).map_err(failed_to("open the ports"))
     }
 
     /// Opens a file, as opening the device node would under Linux. It has its own handles and its
@@ -117,12 +114,12 @@ impl<'slots, P: Platform> Card<'slots, P> {
         let platform = self.platform();
         let deadline = platform.now().saturating_add(timeout);
         loop {
-            let (link, reply) = (self.shared)
+            let (link, state) = (self.shared)
                 .lock(|driver| {
-                    Ok((driver.setup.ports.get(number)?.link, driver.query_port(number)?))
+                    Ok((driver.setup.ports.get(number)?.link, driver.query_port(number)?.state))
                 })
                 .map_err(failed_to("query the port"))?;
-            let state = PortState::try_read_from_bytes(&[reply.state]).unwrap_or(PortState::Down);
+            let state = PortState::try_read_from_bytes(&[state]).unwrap_or(PortState::Down);
             if matches!(state, PortState::Active | PortState::ActiveDefer) {
                 return Ok(());
             }
@@ -204,21 +201,38 @@ impl<P: Platform> Shared<P> {
         &self,
         work: impl FnOnce(&mut Driver<P>) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
-        if self.platform.process() != self.process {
-            return Err(Fault::advising(
-                Errno::EPERM,
-                "the card belongs to the process that forked this one",
-            ));
-        }
-        let mut state = self.state.lock();
-        let State { hardware, setup, table, .. } = &mut *state;
-        let mut driver = Driver { platform: &self.platform, hardware, setup, table };
-        let was_running = driver.poll_events();
-        let result = work(&mut driver);
-        if was_running && driver.hardware.firmware.is_halted() {
-            driver.forget_objects();
-        }
+        let mut state = self.enter()?;
+        let was_running = !state.hardware.firmware.is_halted();
+        let result = work(&mut self.driver(&mut state));
+        self.leave(state, was_running);
         result
+    }
+
+    /// Takes the lock, and the events that have come since it was last held.
+    #[inline(never)]
+    fn enter(&self) -> Result<SpinMutexGuard<'_, State<P::Registers>>, Fault> {
+        if self.platform.process() != self.process {
+            let advice = "the card belongs to the process that forked this one";
+            return Err(Fault::advising(Errno::EPERM, advice));
+        }
+        let mut guard = self.state.lock();
+        let State { hardware, setup, table, .. } = &mut *guard;
+        if !hardware.firmware.is_halted() {
+            setup.events.drain(&hardware.event_ring, |eqe| table.deliver(eqe));
+        }
+        Ok(guard)
+    }
+
+    #[inline(never)]
+    fn leave(&self, mut state: SpinMutexGuard<'_, State<P::Registers>>, was_running: bool) {
+        if was_running && state.hardware.firmware.is_halted() {
+            self.driver(&mut state).forget_objects();
+        }
+    }
+
+    fn driver<'a>(&'a self, state: &'a mut State<P::Registers>) -> Driver<'a, P> {
+        let State { hardware, setup, table, .. } = state;
+        Driver { platform: &self.platform, hardware, setup, table }
     }
 }
 
@@ -227,20 +241,14 @@ impl<P: Platform> Driver<'_, P> {
         self.hardware.firmware.run(self.platform, command).map(drop)
     }
 
-    pub(super) fn query<T: FromBytes + IntoBytes>(&mut self, command: Command) -> Result<T, Fault> {
+    pub(super) fn query<T: FromBytes + KnownLayout + Immutable>(
+        &mut self,
+        command: Command,
+    ) -> Result<&T, Fault> {
         self.hardware.firmware.query(self.platform, command)
     }
 
     pub(super) fn check_health(&mut self) -> Result<(), Fault> {
         self.hardware.firmware.check_health(self.platform)
-    }
-
-    /// Returns whether the card is running.
-    fn poll_events(&mut self) -> bool {
-        let is_running = !self.hardware.firmware.is_halted();
-        if is_running {
-            self.setup.events.drain(&self.hardware.event_ring, |eqe| self.table.deliver(eqe));
-        }
-        is_running
     }
 }

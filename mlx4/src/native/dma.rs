@@ -5,7 +5,6 @@ use core::ops::Range;
 use core::ptr::NonNull;
 
 use uverbs::{Errno, Fault};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{BusRun, DmaRange, Platform};
 
@@ -17,7 +16,7 @@ pub(super) struct Pin {
 }
 
 impl Pin {
-    const NOTHING: Self =
+    pub(super) const NOTHING: Self =
         Self { range: DmaRange { start: 0, len: 0, writable: false }, receipt: 0 };
 
     /// Pins for writing wherever the memory allows it, as Linux does. A read-only pin would keep
@@ -62,16 +61,29 @@ impl Pin {
         self.run_at(platform, address).bus_address
     }
 
+    /// Gives the run that starts at any pinned byte. It asks the platform only when the byte lies
+    /// outside the run that it was last told of.
+    pub(super) fn locator(&self, platform: &impl Platform) -> impl FnMut(usize) -> BusRun {
+        let (mut start, mut known) = (0, BusRun { bus_address: 0, len: 0 });
+        move |address| {
+            if address.checked_sub(start).is_none_or(|offset| offset >= known.len) {
+                (start, known) = (address, self.run_at(platform, address));
+            }
+            known.skip(address - start)
+        }
+    }
+
     /// The longest contiguous runs that pinned bytes lie in.
     pub(super) fn runs(
         &self,
         platform: &impl Platform,
         mut rest: Range<usize>,
     ) -> impl Iterator<Item = BusRun> {
+        let mut locate = self.locator(platform);
         core::iter::from_fn(move || {
             let mut joined: Option<BusRun> = None;
             while !rest.is_empty() {
-                let next = self.run_at(platform, rest.start);
+                let next = locate(rest.start);
                 let run = joined.get_or_insert(BusRun { len: 0, ..next });
                 if next.bus_address != run.bus_address.wrapping_add(run.len as u64) {
                     break;
@@ -85,18 +97,22 @@ impl Pin {
     }
 
     /// log2 of the largest blocks in which pinned bytes are contiguous, and aligned on the bus as
-    /// they are in an address space where they start at `iova`.
+    /// they are in an address space where they start at `iova`. It is no less than a page.
     pub(super) fn block_shift(
         &self,
         platform: &impl Platform,
         bytes: Range<usize>,
         iova: u64,
     ) -> u32 {
-        let (mut misaligned, mut position) = (0, iova);
+        let page_shift = platform.page_size().trailing_zeros();
+        let (mut misaligned, mut position) = (0_u64, iova);
         for run in self.runs(platform, bytes) {
             // Every run but the first must also start a block.
             let start = if position == iova { 0 } else { position };
             misaligned |= start | (run.bus_address ^ position);
+            if misaligned.trailing_zeros() <= page_shift {
+                return page_shift;
+            }
             position = position.wrapping_add(run.len as u64);
         }
         misaligned.trailing_zeros()
@@ -104,92 +120,15 @@ impl Pin {
 
     fn run_at(&self, platform: &impl Platform, address: usize) -> BusRun {
         let page = page_start(platform, address);
-        let (run, skipped) = (platform.bus_run(self.range, self.receipt, page), address - page);
-        BusRun {
-            bus_address: run.bus_address.wrapping_add(skipped as u64),
-            len: run.len.max(platform.page_size()) - skipped,
-        }
+        let run = platform.bus_run(self.range, self.receipt, page);
+        BusRun { len: run.len.max(platform.page_size()), ..run }.skip(address - page)
     }
 }
 
-/// Memory of the driver's own, which the card can reach.
-pub(super) struct Area {
-    memory: NonNull<[u8]>,
-    pub(super) pin: Pin,
-}
-
-// SAFETY: the area is the only owner of its memory, which belongs to no thread.
-unsafe impl Send for Area {}
-
-impl Area {
-    /// An area that has not been allocated yet.
-    pub(super) const EMPTY: Self =
-        Self { memory: NonNull::slice_from_raw_parts(NonNull::dangling(), 0), pin: Pin::NOTHING };
-
-    pub(super) fn new(platform: &impl Platform, len: u64) -> Result<Self, Fault> {
-        let len = usize::try_from(len).map_err(|_| Errno::ENOMEM)?;
-        let memory = allocate(platform, len, platform.page_size(), false)?;
-        // SAFETY: `free` releases the pin before the memory.
-        match unsafe { Pin::new(platform, addresses(memory), true) } {
-            Ok(pin) => Ok(Self { memory, pin }),
-            Err(fault) => {
-                // SAFETY: nothing has seen the memory.
-                unsafe { platform.free(memory) };
-                Err(fault)
-            }
-        }
-    }
-
-    /// # Safety
-    ///
-    /// The card no longer uses the area.
-    pub(super) unsafe fn free(&mut self, platform: &impl Platform) {
-        let Self { memory, pin } = core::mem::replace(self, Self::EMPTY);
-        if !memory.is_empty() {
-            // SAFETY: the caller's contract, and the area is empty from now on.
-            unsafe {
-                pin.release(platform);
-                platform.free(memory);
-            }
-        }
-    }
-
-    pub(super) fn addresses(&self) -> Range<usize> {
-        addresses(self.memory)
-    }
-
-    /// The addresses of the bytes at these offsets.
-    pub(super) fn part(&self, offsets: Range<u64>) -> Range<usize> {
-        let start = self.addresses().start;
-        start + offsets.start as usize..start + offsets.end as usize
-    }
-
-    /// Reads a value that the card may be writing. Outside the area there are only zeros.
-    pub(super) fn read<T: FromBytes>(&self, offset: usize) -> T {
-        // SAFETY: the place is inside the area, and any bytes make a `T`.
-        self.place(offset).map_or_else(T::new_zeroed, |place| unsafe { place.read_volatile() })
-    }
-
-    /// Writes a value for the card to read. Outside the area it is lost.
-    pub(super) fn write<T: IntoBytes + Immutable>(&mut self, offset: usize, value: T) {
-        if let Some(place) = self.place(offset) {
-            // SAFETY: the place is inside the area.
-            unsafe { place.write_volatile(value) };
-        }
-    }
-
-    /// # Safety
-    ///
-    /// The card does not touch the area while the slice lives.
-    pub(super) unsafe fn bytes(&mut self) -> &mut [u8] {
-        // SAFETY: the memory is ours, and by the caller's contract not the card's.
-        unsafe { self.memory.as_mut() }
-    }
-
-    fn place<T>(&self, offset: usize) -> Option<NonNull<T>> {
-        self.memory.len().checked_sub(offset).filter(|&room| room >= size_of::<T>())?;
-        // SAFETY: `offset` is inside the allocation.
-        Some(unsafe { self.memory.cast::<u8>().add(offset) }.cast()).filter(|at| at.is_aligned())
+impl BusRun {
+    /// What is left after `bytes`, which are not more than it has.
+    pub(super) fn skip(self, bytes: usize) -> Self {
+        Self { bus_address: self.bus_address.wrapping_add(bytes as u64), len: self.len - bytes }
     }
 }
 

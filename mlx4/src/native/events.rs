@@ -3,7 +3,7 @@
 use uverbs::sys::Registers;
 use uverbs::{Errno, Fault};
 
-use super::dma::Area;
+use super::area::Area;
 use super::firmware::{Command, Firmware};
 use super::icm::LOG_EQS;
 use super::{BarRange, Platform, Profile};
@@ -22,22 +22,23 @@ const SPARE_ENTRIES: u64 = 384;
 const ROUTED: [EventType; 12] = [
     EventType::PathMigrated,
     EventType::Established,
-    EventType::SqDrained,
+    EventType::SendQueueDrained,
     EventType::CqError,
     EventType::QpFatal,
     EventType::PathMigrationFailed,
     EventType::PortChange,
     EventType::QpInvalidRequest,
     EventType::QpAccessError,
-    EventType::SrqFatal,
-    EventType::LastWqeReached,
-    EventType::SrqLimit,
+    EventType::SrqError,
+    EventType::LastReceiveTaken,
+    EventType::SrqLimitReached,
 ];
 
 /// Room for every queue to report twice between two calls of the driver.
 const fn entries(profile: &Profile) -> u64 {
-    (SPARE_ENTRIES + 2 * (profile.cqs as u64 + profile.qps as u64 + profile.srqs as u64))
-        .next_power_of_two()
+    let Profile { cqs, qps, work_queues, srqs, .. } = *profile;
+    let queues = cqs as u64 + qps as u64 + work_queues as u64 + srqs as u64;
+    (SPARE_ENTRIES + 2 * queues).next_power_of_two()
 }
 
 pub(super) const fn ring_size(profile: &Profile) -> u64 {
@@ -60,7 +61,7 @@ pub(super) fn first_free<R: Registers>(
         let reserved = u16::from(caps.reserved_eqs).max(1 << caps.log_reserved_eqs());
         (reserved, caps.reserved_uars(), 1 << caps.log_max_eqs().min(LOG_EQS))
     } else {
-        let share: QueryFunc = firmware.query(platform, Command::new(Opcode::QueryFunc, 0))?;
+        let share: &QueryFunc = firmware.query(platform, Command::new(Opcode::QueryFunc, 0))?;
         (share.reserved_eqs.get(), share.reserved_uars & 0xf, share.max_eqs.get())
     };
     // A reserved UAR takes its EQs' doorbells with it.

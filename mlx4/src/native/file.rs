@@ -10,10 +10,10 @@ use uverbs::sys::{
     Blocks, Descriptor, Driver, FastPages, PageList, PageRequest, Pages, RegisterPage, SharedBytes,
     Syscalls,
 };
-use uverbs::{Errno, Error, Fault, Gid, LinkLayer, LinkSettings, NextHop};
+use uverbs::{Errno, Error, Fault, Gid, LinkSettings, NextHop};
 
-use super::bringup::failed_to;
 use super::card::Shared;
+use super::failed_to;
 use super::table::{Kind, Object};
 use super::{BarRange, Platform, dma, pages};
 use crate::abi::{ABI_VERSION, BLUEFLAME_PAGE, CLOCK_PAGE, UAR_PAGE};
@@ -156,36 +156,22 @@ unsafe impl<P: Platform> Syscalls for File<'_, P> {
     }
 
     fn gid(&self, port: u8, index: u8) -> Result<Gid, Fault> {
-        self.card.lock(|driver| {
-            let port = driver.setup.ports.get(port)?;
-            match port.link {
-                LinkLayer::InfiniBand => {
-                    port.gid(driver.platform, &mut driver.hardware.firmware, index)
-                }
-                LinkLayer::Ethernet => Ok(driver.setup.roce.gid(port, index)?),
-            }
-        })
+        self.card.lock(|driver| driver.gid(port, index))
     }
 
     fn pkey(&self, port: u8, index: u16) -> Result<u16, Fault> {
-        self.card.lock(|driver| {
-            driver.setup.ports.get(port)?.pkey(
-                driver.platform,
-                &mut driver.hardware.firmware,
-                index,
-            )
-        })
+        self.card.lock(|driver| driver.pkey(port, index))
     }
 
     fn link(&self, port: u8) -> Result<LinkSettings, Fault> {
-        let port = self.card.lock(|driver| driver.setup.ports.get(port).map_err(Fault::from))?;
-        Ok(LinkSettings { mac: port.mac, mtu: port.mtu })
+        self.card.lock(|driver| {
+            let port = driver.setup.ports.get(port)?;
+            Ok(LinkSettings { mac: port.mac, mtu: port.mtu })
+        })
     }
 
     fn set_mtu(&self, port: u8, mtu: u16) -> Result<(), Fault> {
-        self.card.lock(|driver| {
-            driver.setup.ports.set_mtu(driver.platform, &mut driver.hardware.firmware, port, mtu)
-        })
+        self.card.lock(|driver| driver.set_mtu(port, mtu))
     }
 
     fn next_hop(&self, port: u8, gid_index: u8, peer: &Gid) -> Result<NextHop, Fault> {
@@ -234,7 +220,7 @@ unsafe impl<P: Platform> Syscalls for File<'_, P> {
             open.users = open.users.checked_add(1).ok_or(Errno::ENFILE)?;
             Ok(Self::new(self.card, self.handle))
         });
-        shared.map_err(|fault| Error::System { action: "share the file", fault })
+        shared.map_err(failed_to("share the file"))
     }
 }
 

@@ -5,9 +5,9 @@ use core::time::Duration;
 
 use uverbs::sys::Registers;
 use uverbs::{Errno, Fault};
-use zerocopy::{FromBytes, IntoBytes, transmute};
+use zerocopy::{FromBytes, Immutable, KnownLayout, transmute};
 
-use super::dma::Area;
+use super::area::Area;
 use super::pci::{self, Function};
 use super::{Platform, Verdict};
 use crate::barrier;
@@ -16,8 +16,10 @@ pub(super) use crate::hw::command::Command;
 use crate::hw::command::{MAILBOX_SIZE, Opcode, Reply, Status};
 use crate::hw::registers::{HCR, Hcr};
 
-/// The input mailbox, then the output mailbox.
-pub(super) const MAILBOXES_SIZE: u64 = 2 * MAILBOX_SIZE as u64;
+/// Where the two mailboxes lie in their area.
+const INBOX: usize = 0;
+const OUTBOX: usize = MAILBOX_SIZE;
+pub(super) const MAILBOXES_SIZE: u64 = (OUTBOX + MAILBOX_SIZE) as u64;
 
 const HCR_WORDS: usize = size_of::<Hcr>() / size_of::<U32>();
 /// Marks a command whose completion is polled for.
@@ -45,19 +47,30 @@ impl<R: Registers> Firmware<R> {
     }
 
     /// Runs a command, and returns its immediate result.
+    #[inline(never)]
     pub(super) fn run(&mut self, platform: &impl Platform, command: Command) -> Result<u64, Fault> {
-        self.execute(platform, command.numbered(), &mut [])
+        self.execute(platform, command.numbered(), 0).map(|reply| reply.immediate)
     }
 
-    /// Runs a command, and returns its output mailbox.
-    pub(super) fn query<T: FromBytes + IntoBytes>(
+    /// Runs a command, and lends its output mailbox.
+    pub(super) fn query<T: FromBytes + KnownLayout + Immutable>(
         &mut self,
         platform: &impl Platform,
         command: Command,
-    ) -> Result<T, Fault> {
-        let mut output = T::new_zeroed();
-        self.execute(platform, command.numbered(), output.as_mut_bytes())?;
-        Ok(output)
+    ) -> Result<&T, Fault> {
+        let output = self.output(platform, command, size_of::<T>())?;
+        T::ref_from_bytes(output).map_err(|_| Errno::EINVAL.into())
+    }
+
+    /// The part of [`query`](Self::query) that is the same for every layout.
+    #[inline(never)]
+    fn output(
+        &mut self,
+        platform: &impl Platform,
+        command: Command,
+        len: usize,
+    ) -> Result<&[u8], Fault> {
+        self.execute(platform, command.numbered(), len).map(|reply| &*reply.mailbox)
     }
 
     /// Fails once the card has, having made sure that it does no more DMA.
@@ -87,68 +100,64 @@ impl<R: Registers> Firmware<R> {
         self.error_buffer.as_ref().is_some_and(|buffer| unsafe { buffer.read32(0) } != 0)
     }
 
-    /// Runs a command between the platform's hooks. It has an output mailbox unless `output` is empty.
+    /// Runs a command between the platform's hooks. It has an output mailbox unless `output_len`
+    /// is 0.
     pub(super) fn execute(
         &mut self,
         platform: &impl Platform,
         command: Command<u16>,
-        output: &mut [u8],
-    ) -> Result<u64, Fault> {
+        output_len: usize,
+    ) -> Result<Reply<'_>, Fault> {
         self.check_health(platform)?;
-        let Some(known) = Opcode::from_raw(command.opcode).map(|code| command.with_opcode(code))
-        else {
-            return self.exchange(platform, command, output);
-        };
-        let verdict = platform.before_command(&known);
+        let known = Opcode::from_raw(command.opcode).map(|opcode| command.with_opcode(opcode));
+        let verdict = known.map_or(Verdict::Run, |known| platform.before_command(&known));
         let immediate = match verdict.refusal() {
             Some(status) => check_status(status as u8).map(|()| 0),
             None if verdict == Verdict::Hang => {
                 // As if it were posted, so that the last command's end is not taken for its own.
                 self.toggle = !self.toggle;
-                self.wait(platform).map(|_| 0)
+                self.wait(platform)
             }
-            None => self.exchange(platform, command, output),
+            None => self.exchange(platform, &command, output_len),
         };
-        let mut outcome = immediate.map(|immediate| Reply { immediate, mailbox: output });
-        platform.after_command(&known, &mut outcome);
-        outcome.map(|reply| reply.immediate)
+        let mailbox = self.mailbox(OUTBOX, output_len)?;
+        let mut outcome = immediate.map(|immediate| Reply { immediate, mailbox });
+        if let Some(known) = &known {
+            platform.after_command(known, &mut outcome);
+        }
+        outcome
     }
 
     fn exchange(
         &mut self,
         platform: &impl Platform,
-        command: Command<u16>,
-        output: &mut [u8],
+        command: &Command<u16>,
+        output_len: usize,
     ) -> Result<u64, Fault> {
-        let mailboxes = self.mailboxes.addresses().start;
         let mut hcr = Hcr::ZERO;
         hcr.input = command.input.into();
         if !command.mailbox.is_empty() {
-            let (inbox, _) = self.mailbox_bytes()?;
+            let inbox = self.mailbox(INBOX, MAILBOX_SIZE)?;
             inbox.fill(0);
             inbox.iter_mut().zip(command.mailbox).for_each(|(to, from)| *to = *from);
-            hcr.input = self.mailboxes.pin.bus_address(platform, mailboxes).into();
+            hcr.input = self.mailboxes.bus_address(platform, INBOX).into();
         }
-        if !output.is_empty() {
-            self.mailbox_bytes()?.1.fill(0);
-            hcr.output = self.mailboxes.pin.bus_address(platform, mailboxes + MAILBOX_SIZE).into();
+        if output_len != 0 {
+            self.mailbox(OUTBOX, output_len)?.fill(0);
+            hcr.output = self.mailboxes.bus_address(platform, OUTBOX).into();
         }
         hcr.input_modifier = command.input_modifier.into();
         hcr.set_opcode(command.opcode);
         hcr.set_opcode_modifier(command.opcode_modifier);
-
         self.post(hcr);
-        let hcr = self.wait(platform)?;
-        check_status(hcr.status())?;
-        let (_, outbox) = self.mailbox_bytes()?;
-        output.iter_mut().zip(outbox).for_each(|(to, from)| *to = *from);
-        Ok(if output.is_empty() { hcr.output.get() } else { 0 })
+        self.wait(platform).map(|immediate| if output_len == 0 { immediate } else { 0 })
     }
 
-    fn mailbox_bytes(&mut self) -> Result<(&mut [u8], &mut [u8]), Errno> {
+    /// The first `len` bytes of [`INBOX`] or [`OUTBOX`].
+    fn mailbox(&mut self, offset: usize, len: usize) -> Result<&mut [u8], Errno> {
         // SAFETY: the card uses the mailboxes only between `post` and the end of `wait`.
-        let mailboxes = unsafe { self.mailboxes.bytes() }.get_mut(..2 * MAILBOX_SIZE);
-        mailboxes.and_then(|both| both.split_at_mut_checked(MAILBOX_SIZE)).ok_or(Errno::ENOMEM)
+        let whole = unsafe { self.mailboxes.bytes() }.get_mut(offset..offset + MAILBOX_SIZE);
+        whole.and_then(|whole| whole.get_mut(..len)).ok_or(Errno::ENOMEM)
     }
 
     fn post(&mut self, mut hcr: Hcr) {
@@ -163,7 +172,8 @@ impl<R: Registers> Firmware<R> {
         }
     }
 
-    fn wait(&mut self, platform: &impl Platform) -> Result<Hcr, Fault> {
+    /// Returns the immediate result of the command that was posted.
+    fn wait(&mut self, platform: &impl Platform) -> Result<u64, Fault> {
         let word = |offset| U32::new(self.function.read(HCR + offset));
         let mut hcr = Hcr::ZERO;
         let is_finished = |hcr: &Hcr| !hcr.go() && hcr.toggle() == self.toggle;
@@ -178,7 +188,7 @@ impl<R: Registers> Firmware<R> {
         barrier::from_device();
         let output = core::mem::offset_of!(Hcr, output);
         hcr.output = transmute!([word(output), word(output + size_of::<U32>())]);
-        Ok(hcr)
+        check_status(hcr.status()).map(|()| hcr.output.get())
     }
 }
 

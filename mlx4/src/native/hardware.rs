@@ -3,7 +3,7 @@
 use uverbs::Fault;
 use uverbs::sys::Registers;
 
-use super::dma::Area;
+use super::area::Area;
 use super::firmware::Firmware;
 use super::pci::Function;
 use super::{Platform, Profile};

@@ -38,18 +38,7 @@ pub(super) struct Geometry {
 impl Geometry {
     /// The figures in public logs of real cards. They serve [`Profile::dma_bytes`] alone.
     pub(super) const CONNECTX3: Self = Self {
-        sizes: EntrySizes {
-            rdmarc: U16::new(32),
-            qp: U16::new(256),
-            aux: U16::new(128),
-            alt: U16::new(64),
-            eq: U16::new(128),
-            cq: U16::new(128),
-            srq: U16::new(128),
-            cmpt: U16::new(64),
-            mtt: U16::new(8),
-            dmpt: U16::new(64),
-        },
+        sizes: EntrySizes::CONNECTX3,
         reserved_qps: 64,
         reserved_srqs: 64,
         eqs: 1 << LOG_EQS,
@@ -77,7 +66,7 @@ impl Geometry {
 
 /// One table.
 #[derive(Clone, Copy)]
-pub(super) struct Table {
+pub(super) struct IcmTable {
     /// Where it starts in ICM.
     pub(super) address: u64,
     /// Where it starts in the memory that backs ICM.
@@ -87,7 +76,7 @@ pub(super) struct Table {
     pub(super) log_entries: u8,
 }
 
-impl Table {
+impl IcmTable {
     fn base(self) -> TableBase {
         TableBase::new(self.address, self.log_entries)
     }
@@ -96,17 +85,17 @@ impl Table {
 /// Every table. ICM is sparse, and only what the profile can use is backed.
 #[derive(Clone, Copy)]
 pub(super) struct IcmPlan {
-    cmpts: [Table; 4],
-    pub(super) qps: Table,
-    aux: Table,
-    alt: Table,
-    rdmarc: Table,
-    srqs: Table,
-    cqs: Table,
-    eqs: Table,
-    groups: Table,
-    pub(super) mpts: Table,
-    pub(super) mtts: Table,
+    cmpts: [IcmTable; 4],
+    pub(super) qps: IcmTable,
+    aux: IcmTable,
+    alt: IcmTable,
+    rdmarc: IcmTable,
+    srqs: IcmTable,
+    cqs: IcmTable,
+    eqs: IcmTable,
+    groups: IcmTable,
+    pub(super) mpts: IcmTable,
+    pub(super) mtts: IcmTable,
     /// The size of ICM's address space.
     pub(super) address_space: u64,
     /// How much memory backs it.
@@ -149,9 +138,10 @@ impl IcmPlan {
         }
     }
 
-    pub(super) fn tables(&self) -> impl Iterator<Item = Table> + use<> {
-        let Self { cmpts, qps, aux, alt, rdmarc, srqs, cqs, eqs, groups, mpts, mtts, .. } = *self;
-        cmpts.into_iter().chain([qps, aux, alt, rdmarc, srqs, cqs, eqs, groups, mpts, mtts])
+    pub(super) fn tables(&self) -> [&IcmTable; 14] {
+        let Self { cmpts, qps, aux, alt, rdmarc, srqs, cqs, eqs, groups, mpts, mtts, .. } = self;
+        let [a, b, c, d] = cmpts;
+        [a, b, c, d, qps, aux, alt, rdmarc, srqs, cqs, eqs, groups, mpts, mtts]
     }
 
     /// Has the firmware keep steering rules where the table of groups would be.
@@ -205,7 +195,7 @@ struct Cursor {
 
 impl Cursor {
     /// The card wants each table aligned to its size.
-    const fn table(&mut self, entries: u64, entry_size: U16) -> Table {
+    const fn table(&mut self, entries: u64, entry_size: U16) -> IcmTable {
         let mut table = self.back(0, entries, entry_size);
         let size = table.len.next_power_of_two();
         table.address = (self.address + size - 1) & !(size - 1);
@@ -213,14 +203,14 @@ impl Cursor {
         table
     }
 
-    const fn cmpt(&mut self, part: CmptPart, entries: u64, entry_size: U16) -> Table {
+    const fn cmpt(&mut self, part: CmptPart, entries: u64, entry_size: U16) -> IcmTable {
         self.back((part as u64 * entry_size.get() as u64) << LOG_CMPT_PART, entries, entry_size)
     }
 
-    const fn back(&mut self, address: u64, entries: u64, entry_size: U16) -> Table {
+    const fn back(&mut self, address: u64, entries: u64, entry_size: U16) -> IcmTable {
         let len = (entries * entry_size.get() as u64).next_multiple_of(PAGE_SIZE as u64);
         let log_entries = entries.next_power_of_two().trailing_zeros() as u8;
-        let table = Table { address, offset: self.offset, len, log_entries };
+        let table = IcmTable { address, offset: self.offset, len, log_entries };
         self.offset += len;
         table
     }

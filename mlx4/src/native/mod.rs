@@ -10,6 +10,7 @@
 //! - a rereg builds the new translation first, so a failure leaves the region as it was;
 //! - a freed key's MPT entry goes to the back of the queue, and comes back under another key.
 
+mod area;
 #[cfg(any(feature = "vfio", all(feature = "x86", target_arch = "x86_64")))]
 mod bars;
 mod bringup;
@@ -21,16 +22,14 @@ mod firmware;
 mod hardware;
 mod hook;
 mod icm;
-mod inbox;
 mod list;
-mod mtt;
 mod pages;
 mod pci;
 mod platform;
 mod port;
 mod profile;
 mod raw;
-mod roce;
+mod setup;
 mod table;
 mod translation;
 mod verbs;
@@ -45,3 +44,9 @@ pub use hook::{CommandInjector, Hook, Hooked, Resource, ResourceInjector, Verdic
 pub use platform::{BarRange, BusRun, DmaRange, Platform};
 pub use profile::Profile;
 pub use table::CardSlot;
+use uverbs::{Error, Fault};
+
+/// Names the step that a fault came from.
+fn failed_to(action: &'static str) -> impl Fn(Fault) -> Error {
+    move |fault| Error::System { action, fault }
+}

@@ -8,8 +8,8 @@ use uverbs::sys::{
 use uverbs::{Errno, Error, Fault};
 
 use super::Platform;
-use super::bringup::failed_to;
 use super::dma::{self, Pin};
+use super::failed_to;
 use super::translation::Paging;
 
 /// More alignment than this would waste more memory than the MTT entries that it saves.
@@ -18,7 +18,7 @@ const MAX_ALIGN: usize = 1 << 30;
 pub(super) fn allocate(platform: &impl Platform, request: &PageRequest) -> Result<Pages, Error> {
     if request.node.is_some() {
         let fault = Fault::advising(Errno::EOPNOTSUPP, "the platform decides where memory lies");
-        return Err(Error::System { action: "allocate on a NUMA node", fault });
+        return Err(failed_to("allocate on a NUMA node")(fault));
     }
     let (iova, modulus) = match request.placement {
         Placement::Congruent { iova, modulus } => (iova, modulus),

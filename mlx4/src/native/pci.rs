@@ -6,23 +6,17 @@ use uverbs::sys::Registers;
 use uverbs::{Errno, Fault};
 
 use super::{BarRange, Platform};
+use crate::hw::pci::{
+    BUS_MASTER, CAPABILITIES, COMMAND, DEVICE_CONTROL, EXPRESS_ID, HEADER_SIZE, IDS, LINK_CONTROL,
+    MEMORY_ENABLE,
+};
 use crate::hw::registers::{
     DEVICE_CONNECTX3, DEVICE_CONNECTX3_PRO, DEVICE_CONNECTX3_VF, OWNERSHIP, REGISTER_BAR, RESET,
     RESET_VALUE, SEMAPHORE, VENDOR_MELLANOX,
 };
 
-const IDS: u8 = 0x00;
-const COMMAND: u8 = 0x04;
-const CAPABILITIES: u8 = 0x34;
-const HEADER_SIZE: u8 = 0x40;
-const DECODE_MEMORY: u32 = 1 << 1;
-const BUS_MASTER: u32 = 1 << 2;
 /// The status register shares a word with each control register, and writing ones would clear it.
 const CONTROL_HALF: u32 = 0xffff;
-
-const EXPRESS_CAPABILITY: u8 = 0x10;
-/// The device control and link control registers, within that capability.
-const EXPRESS_CONTROLS: [u8; 2] = [0x08, 0x10];
 /// No more capabilities than this fit behind the header.
 const MAX_CAPABILITIES: usize = 48;
 
@@ -44,7 +38,7 @@ impl<R: Registers> Function<R> {
         let len = SEMAPHORE + size_of::<u32>();
         let window = BarRange { bar: REGISTER_BAR, offset: 0, len, write_combining: false };
         let function = Self { registers: platform.registers(window)?, device_id };
-        set_command(platform, DECODE_MEMORY, 0);
+        set_command(platform, MEMORY_ENABLE, 0);
         if function.read(OWNERSHIP) != 0 {
             let advice = "another driver owns the card; unload it, or power-cycle after a crash";
             return Err(Fault::advising(Errno::EBUSY, advice));
@@ -151,8 +145,9 @@ fn set_command(platform: &impl Platform, set: u32, clear: u32) {
 
 /// The words that a reset clears, in the order to write them back: the command register last.
 fn save_config(platform: &impl Platform) -> heapless::Vec<(u8, u32), 18> {
-    let express = find_capability(platform, EXPRESS_CAPABILITY);
-    let controls = EXPRESS_CONTROLS.iter().filter_map(|offset| express?.checked_add(*offset));
+    let express = find_capability(platform, EXPRESS_ID);
+    let controls =
+        [DEVICE_CONTROL, LINK_CONTROL].iter().filter_map(|offset| express?.checked_add(*offset));
     let header = (0..HEADER_SIZE).step_by(4).filter(|&offset| offset != COMMAND);
     let mut saved = heapless::Vec::new();
     for offset in controls.chain(header).chain([COMMAND]) {

@@ -3,7 +3,7 @@
 use uverbs::Error;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::bringup::failed_to;
+use super::failed_to;
 use super::icm::IcmPlan;
 use super::{Card, Platform};
 use crate::hw::command::{Command, MAILBOX_SIZE, Opcode};
@@ -46,10 +46,12 @@ impl<P: Platform> Card<'_, P> {
         ] {
             Error::check_limit(what, asked as u64, limit as u64)?;
         }
-        (self
-            .shared
-            .lock(|driver| driver.hardware.firmware.execute(driver.platform, command, output)))
-        .map_err(failed_to("run the firmware command"))
+        let outcome = self.shared.lock(|driver| {
+            let reply = driver.hardware.firmware.execute(driver.platform, command, output.len())?;
+            output.iter_mut().zip(reply.mailbox).for_each(|(to, from)| *to = *from);
+            Ok(reply.immediate)
+        });
+        outcome.map_err(failed_to("run the firmware command"))
     }
 
     /// Runs any command, and returns its output mailbox as one of the layouts in [`hw`](crate::hw).

@@ -5,10 +5,11 @@ use core::ops::Range;
 use uverbs::{Errno, Fault};
 
 use super::Platform;
+use super::area::Area;
 use super::card::Driver;
-use super::dma::{self, Area, Pin};
+use super::dma::{self, Pin};
 use super::icm::IcmPlan;
-use super::mtt::Run;
+use super::table::Run;
 use crate::hw::U64;
 use crate::hw::icm::{BufferPages, PAGE_SHIFT};
 use crate::hw::mpt::Mtt;
@@ -61,9 +62,10 @@ impl Paging {
 
     /// The entries as words, so that each takes one aligned store and not eight of a byte.
     pub(super) fn words(&self, platform: &impl Platform) -> impl Iterator<Item = u64> {
-        (0..self.entries()).map(|entry| {
+        let mut locate = self.pin.locator(platform);
+        (0..self.entries()).map(move |entry| {
             let byte = self.address + (entry << self.shift).saturating_sub(self.skipped());
-            let page = self.pin.bus_address(platform, byte) >> self.shift << self.shift;
+            let page = locate(byte).bus_address >> self.shift << self.shift;
             zerocopy::transmute!(Mtt::new(page))
         })
     }

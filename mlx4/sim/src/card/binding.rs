@@ -8,7 +8,7 @@ use mlx4::hw::wqe::{BindFlags, BindSegment, CHUNK, FastRegisterSegment, WqeAcces
 use zerocopy::IntoBytes;
 
 use super::Card;
-use super::bus::{Fault, MTT_SIZE};
+use super::bus::{Flagged, MTT_SIZE};
 use super::keys::{Accessor, Denied, Entry, Span, require};
 use crate::Host;
 
@@ -47,7 +47,7 @@ impl<H: Host> Card<H> {
         Ok(entry)
     }
 
-    fn count_window(&mut self, region_index: u32, change: i32) -> Result<(), Fault> {
+    fn count_window(&mut self, region_index: u32, change: i32) -> Result<(), Flagged> {
         let Some(mut region) = self.entry_at(region_index) else { return Ok(()) };
         region.mpt.window_count =
             region.mpt.window_count.get().saturating_add_signed(change).into();
@@ -55,7 +55,7 @@ impl<H: Host> Card<H> {
     }
 
     /// Releases the region that `window` is bound to, if there is one.
-    pub(crate) fn unbind(&mut self, window: &mut Mpt) -> Result<(), Fault> {
+    pub(crate) fn unbind(&mut self, window: &mut Mpt) -> Result<(), Flagged> {
         match std::mem::take(&mut window.region_key).get() {
             0 => Ok(()),
             region_index => self.count_window(region_index, -1),

@@ -8,8 +8,9 @@ use mlx4::hw::cqe::{Cqe, Syndrome, payload_offset};
 use mlx4::hw::eq::{Eqe, EventType};
 use mlx4::hw::uar::{Arm, CqDoorbell, CqRecord};
 
-use super::bus::{Bus, Fault, Ring};
+use super::bus::{Bus, Flagged};
 use super::eq::event;
+use super::ring::Ring;
 use super::{Card, Timer};
 use crate::{Host, Table, Violation};
 
@@ -37,20 +38,24 @@ impl Cq {
     }
 
     /// How many CQEs the driver has yet to poll, by its doorbell record.
-    pub(crate) fn unpolled<H: Host>(&mut self, bus: &mut Bus<H>) -> Result<u32, Fault> {
+    pub(crate) fn unpolled<H: Host>(&mut self, bus: &mut Bus<H>) -> Result<u32, Flagged> {
         let record: CqRecord = bus.load(self.context.record_address.get())?;
         self.context.consumer_index = record.consumer_index;
         Ok(self.written_since(record.consumer_index.get()))
     }
 
     #[inline]
-    fn is_full<H: Host>(&mut self, bus: &mut Bus<H>) -> Result<bool, Fault> {
+    fn is_full<H: Host>(&mut self, bus: &mut Bus<H>) -> Result<bool, Flagged> {
         let by_last_reading = self.written_since(self.context.consumer_index.get());
         Ok(by_last_reading >= self.ring.slots && self.unpolled(bus)? >= self.ring.slots)
     }
 
     #[inline]
-    pub(crate) fn append<H: Host>(&mut self, bus: &mut Bus<H>, mut cqe: Cqe) -> Result<(), Fault> {
+    pub(crate) fn append<H: Host>(
+        &mut self,
+        bus: &mut Bus<H>,
+        mut cqe: Cqe,
+    ) -> Result<(), Flagged> {
         let index = self.context.producer_index.get();
         cqe.owner_opcode |= Cqe::owner_at(index, self.ring.slots);
         let slot = self.ring.slot(bus, index)?;
@@ -82,11 +87,11 @@ impl<H: Host> Card<H> {
         cqn: u32,
         mut cqe: Cqe,
         solicited: bool,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), Flagged> {
         let missing = Violation::NoSuchQueue { table: Table::Cq, number: cqn };
         let cq = self.chip.cqs.get_mut(&cqn).ok_or_else(|| self.bus.flag(missing))?;
         if cq.context.status() == CqContext::OVERRUN {
-            return Err(Fault);
+            return Err(Flagged);
         }
         if cq.is_full(&mut self.bus)? {
             cq.context.set_status(CqContext::OVERRUN);

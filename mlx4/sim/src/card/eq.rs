@@ -6,7 +6,8 @@ use mlx4::hw::eq::{EqContext, EqState, Eqe, EventType};
 use mlx4::hw::uar::EQ_ARM;
 
 use super::Card;
-use super::bus::{Fault, Ring};
+use super::bus::Flagged;
+use super::ring::Ring;
 use crate::{Host, Table, Violation};
 
 pub(crate) struct Eq {
@@ -42,7 +43,7 @@ impl<H: Host> Card<H> {
         }
     }
 
-    pub(crate) fn push_event(&mut self, eqn: u32, mut eqe: Eqe) -> Result<(), Fault> {
+    pub(crate) fn push_event(&mut self, eqn: u32, mut eqe: Eqe) -> Result<(), Flagged> {
         let missing = Violation::NoSuchQueue { table: Table::Eq, number: eqn };
         let eq = self.chip.eqs.get_mut(&eqn).ok_or_else(|| self.bus.flag(missing))?;
         if eq.unread() >= eq.ring.slots {

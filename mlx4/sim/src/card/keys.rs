@@ -7,14 +7,14 @@ use mlx4::hw::qp::QpContext;
 use zerocopy::IntoBytes;
 
 use super::Card;
-use super::bus::Fault;
+use super::bus::Flagged;
 use crate::Host;
 
 /// The key, or the range or the right asked of it, is wrong.
 pub(crate) struct Denied;
 
-impl From<Fault> for Denied {
-    fn from(_: Fault) -> Self {
+impl From<Flagged> for Denied {
+    fn from(_: Flagged) -> Self {
         Self
     }
 }
@@ -138,7 +138,7 @@ impl<H: Host> Card<H> {
         self.entry_at(index).filter(|entry| entry.mpt.key == index).ok_or(Denied)
     }
 
-    pub(crate) fn store_entry(&mut self, entry: &Entry) -> Result<(), Fault> {
+    pub(crate) fn store_entry(&mut self, entry: &Entry) -> Result<(), Flagged> {
         self.bus.write(entry.location, entry.mpt.as_bytes())
     }
 

@@ -13,6 +13,7 @@ pub(crate) mod qp;
 pub(crate) mod receive_queue;
 pub(crate) mod registers;
 pub(crate) mod request;
+pub(crate) mod ring;
 pub(crate) mod send_queue;
 pub(crate) mod steering;
 pub(crate) mod tables;

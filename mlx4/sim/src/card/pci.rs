@@ -1,5 +1,8 @@
 //! PCI configuration space and the MSI-X table.
 
+use mlx4::hw::pci::{
+    self, BARS, BUS_MASTER, CAPABILITIES, CLASS, COMMAND, HEADER_SIZE, IDS, MEMORY_ENABLE,
+};
 use mlx4::hw::registers::{REGISTER_BAR, UAR_BAR, VENDOR_MELLANOX};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
@@ -10,28 +13,20 @@ use crate::Host;
 pub const BAR_SIZES: [(u8, usize); 2] = [(REGISTER_BAR, 1 << 20), (UAR_BAR, 8 << 20)];
 
 const CONFIG_SIZE: usize = 256;
-const IDS: usize = 0x00;
-const COMMAND: usize = 0x04;
-const CLASS: usize = 0x08;
-const BARS: usize = 0x10;
-const SUBSYSTEM: usize = 0x2c;
-const CAPABILITIES: usize = 0x34;
-const INTERRUPT_LINE: usize = 0x3c;
-const HEADER_SIZE: usize = 0x40;
-const EXPRESS: usize = 0x60;
-const DEVICE_CAPABILITIES: usize = EXPRESS + 0x04;
-const DEVICE_CONTROL: usize = EXPRESS + 0x08;
-const LINK_CAPABILITIES: usize = EXPRESS + 0x0c;
-const LINK_CONTROL: usize = EXPRESS + 0x10;
-const LINK_SPEEDS: usize = EXPRESS + 0x2c;
-const MSIX: usize = 0x9c;
+const SUBSYSTEM: u8 = 0x2c;
+const INTERRUPT_LINE: u8 = 0x3c;
+const EXPRESS: u8 = 0x60;
+const DEVICE_CAPABILITIES: u8 = EXPRESS + 0x04;
+const DEVICE_CONTROL: u8 = EXPRESS + pci::DEVICE_CONTROL;
+const LINK_CAPABILITIES: u8 = EXPRESS + 0x0c;
+const LINK_CONTROL: u8 = EXPRESS + pci::LINK_CONTROL;
+const LINK_SPEEDS: u8 = EXPRESS + 0x2c;
+const MSIX: u8 = 0x9c;
 
-const MEMORY_ENABLE: u32 = 1 << 1;
-const BUS_MASTER: u32 = 1 << 2;
 const INTX_DISABLE: u32 = 1 << 10;
 const HAS_CAPABILITIES: u32 = 1 << 20;
 const NETWORK_CONTROLLER: u32 = 0x0280 << 16;
-const EXPRESS_V2_ENDPOINT: u32 = 0x0002_0010;
+const EXPRESS_V2_ENDPOINT: u32 = 2 << 16 | pci::EXPRESS_ID as u32;
 const CAN_RESET_FUNCTION: u32 = 1 << 28;
 const RESET_FUNCTION: u32 = 1 << 15;
 const GEN3_X8: u32 = 0x83;
@@ -68,8 +63,7 @@ impl Pci {
             pending: 0,
         };
         let ids = u32::from(device_id) << 16 | u32::from(VENDOR_MELLANOX);
-        let bars =
-            BAR_SIZES.map(|(bar, size)| (BARS + 4 * usize::from(bar), 0, !(size as u32 - 1)));
+        let bars = BAR_SIZES.map(|(bar, size)| (BARS + 4 * bar, 0, !(size as u32 - 1)));
         let registers = [
             (IDS, ids, 0),
             (COMMAND, HAS_CAPABILITIES, MEMORY_ENABLE | BUS_MASTER | INTX_DISABLE),
@@ -88,15 +82,15 @@ impl Pci {
             (MSIX + 8, MSIX_PENDING as u32, 0),
         ];
         for (offset, value, writable) in registers.into_iter().chain(bars) {
-            pci.config[offset / 4] = value.into();
-            pci.writable[offset / 4] = writable.into();
+            pci.config[usize::from(offset / 4)] = value.into();
+            pci.writable[usize::from(offset / 4)] = writable.into();
         }
         pci
     }
 
     #[inline]
-    fn is_set(&self, offset: usize, bit: u32) -> bool {
-        self.config[offset / 4].get() & bit != 0
+    fn is_set(&self, offset: u8, bit: u32) -> bool {
+        self.config[usize::from(offset / 4)].get() & bit != 0
     }
 
     #[inline]
@@ -127,7 +121,7 @@ impl Pci {
     }
 
     pub(crate) fn clear_header(&mut self) {
-        self.write(0, &[0; HEADER_SIZE]);
+        self.write(0, &[0; HEADER_SIZE as usize]);
     }
 
     pub(crate) fn vector_table(&mut self) -> &mut [u8] {

@@ -2,14 +2,14 @@
 
 use mlx4::hw::cqe::Cqe;
 use mlx4::hw::eq::{EventType, PortChange};
-use mlx4::hw::mad::PortState;
 use mlx4::hw::port::{MAC_VALID, VLAN_VALID};
 use mlx4::hw::qp::Path;
 use mlx4::hw::{U32, U64};
+use mlx4::{LinkLayer, PortState};
 
 use super::eq::event;
 use super::{Card, Health};
-use crate::{Host, Link, PortConfig};
+use crate::{Host, PortConfig};
 
 pub(crate) type Gid = [u8; 16];
 pub(crate) type Mac = [u8; 6];
@@ -45,7 +45,7 @@ impl Address {
 
 /// What a completion says about where a packet came from.
 pub(crate) enum Sender {
-    Infiniband { lid: u16, service_level: u8 },
+    InfiniBand { lid: u16, service_level: u8 },
     Ethernet { mac: Mac, vlan: Option<u16> },
 }
 
@@ -53,7 +53,7 @@ impl Sender {
     #[inline]
     pub(crate) fn describe(&self, cqe: &mut Cqe) {
         match *self {
-            Self::Infiniband { lid, service_level } => {
+            Self::InfiniBand { lid, service_level } => {
                 cqe.slid = lid.into();
                 cqe.set_service_level(service_level);
             }
@@ -74,7 +74,7 @@ pub(crate) fn report_vlan(cqe: &mut Cqe, tag: Option<u16>) {
 
 /// A port's settings. Reset clears them.
 pub(crate) struct Port {
-    pub(crate) link: Link,
+    pub(crate) link: LinkLayer,
     pub(crate) open: bool,
     pub(crate) lid: u16,
     pub(crate) guid: u64,
@@ -131,8 +131,8 @@ impl Port {
     #[inline]
     pub(crate) fn sender(&self, path: &Path, service_level: u8, vlan: Option<u16>) -> Sender {
         match self.link {
-            Link::Infiniband => Sender::Infiniband { lid: self.lid, service_level },
-            Link::Ethernet => {
+            LinkLayer::InfiniBand => Sender::InfiniBand { lid: self.lid, service_level },
+            LinkLayer::Ethernet => {
                 Sender::Ethernet { mac: self.mac(path.source()).unwrap_or_default(), vlan }
             }
         }
@@ -140,21 +140,21 @@ impl Port {
 
     pub(crate) fn gid(&self, index: u8) -> Gid {
         match self.link {
-            Link::Infiniband if index == 0 => {
+            LinkLayer::InfiniBand if index == 0 => {
                 (u128::from(GID_PREFIX) << 64 | u128::from(self.guid)).to_be_bytes()
             }
-            Link::Infiniband => Gid::default(),
-            Link::Ethernet => self.gids.get(usize::from(index)).copied().unwrap_or_default(),
+            LinkLayer::InfiniBand => Gid::default(),
+            LinkLayer::Ethernet => self.gids.get(usize::from(index)).copied().unwrap_or_default(),
         }
     }
 
     #[inline]
     pub(crate) fn answers_to(&self, address: &Address) -> bool {
         match self.link {
-            Link::Infiniband => {
+            LinkLayer::InfiniBand => {
                 address.lid == self.lid && address.gid.is_none_or(|gid| gid == self.gid(0))
             }
-            Link::Ethernet => {
+            LinkLayer::Ethernet => {
                 (0..self.macs.len() as u8).any(|index| self.mac(index) == Some(address.mac))
                     && address.gid.is_some_and(|gid| gid != [0; 16] && self.gids.contains(&gid))
             }
@@ -169,7 +169,7 @@ impl<H: Host> Card<H> {
         let has_carrier = config.switch.is_some() && self.plugged[port];
         if !has_carrier || !settings.open || self.health != Health::Sound {
             PortState::Down
-        } else if settings.link == Link::Infiniband && !config.subnet_manager {
+        } else if settings.link == LinkLayer::InfiniBand && !config.subnet_manager {
             PortState::Init
         } else {
             PortState::Active

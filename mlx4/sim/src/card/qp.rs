@@ -8,9 +8,9 @@ use mlx4::hw::steering::RssContext;
 use mlx4::hw::wqe::SIZE_UNIT;
 use rustc_hash::FxHashMap;
 
-use super::bus::Ring;
 use super::eq::event;
 use super::receive_queue::ReceiveQueue;
+use super::ring::Ring;
 use super::send_queue::SendQueue;
 use super::{Card, Timer};
 use crate::Host;
@@ -129,7 +129,7 @@ impl Qps {
     /// Has the send queue looked at. A WQE that waits to be tried again goes on waiting.
     #[inline]
     pub(crate) fn wake(&mut self, qpn: u32) {
-        self.wake_if(qpn, |qp| qp.activity == Activity::Idle || qp.state != QpState::Rts);
+        self.wake_if(qpn, |qp| qp.activity == Activity::Idle || qp.state != QpState::ReadyToSend);
     }
 
     pub(crate) fn end_wait(&mut self, qpn: u32, now: Duration) {
@@ -170,7 +170,7 @@ impl<H: Host> Card<H> {
         if std::mem::replace(&mut qp.state, QpState::Error) == QpState::Error {
             return;
         }
-        let last_wqe = qp.context.has_srq().then_some(EventType::LastWqeReached);
+        let last_wqe = qp.context.has_srq().then_some(EventType::LastReceiveTaken);
         for event_type in cause.into_iter().chain(last_wqe) {
             self.report(event(event_type, qpn));
         }

@@ -8,11 +8,12 @@ use mlx4::hw::uar::ReceiveRecord;
 use mlx4::hw::wqe::{DataSegment, END_OF_LIST_KEY, SrqNextSegment};
 
 use super::Card;
-use super::bus::{Bus, Fault, Ring};
+use super::bus::{Bus, Flagged};
 use super::cq::failed;
 use super::eq::event;
 use super::keys::{Accessor, Extent, Span};
 use super::request::span_of;
+use super::ring::Ring;
 use crate::{Host, Table, Violation};
 
 pub(crate) struct ReceiveQueue {
@@ -28,7 +29,7 @@ impl ReceiveQueue {
 
     /// How many WQEs are posted and not consumed.
     #[inline]
-    fn posted<H: Host>(&self, bus: &mut Bus<H>, table: Table, number: u32) -> Result<u16, Fault> {
+    fn posted<H: Host>(&self, bus: &mut Bus<H>, table: Table, number: u32) -> Result<u16, Flagged> {
         let record: ReceiveRecord = bus.load(self.record_address)?;
         let posted = (record.head.get() as u16).wrapping_sub(self.consumed);
         if u32::from(posted) > self.ring.slots {
@@ -77,7 +78,7 @@ impl<H: Host> Card<H> {
     /// Consumes a QP's next receive, if it has one. An XRC request names its own SRQ.
     #[inline]
     pub(crate) fn take_receive(&mut self, qpn: u32, xrc_srqn: Option<u32>) -> Option<Receive> {
-        self.try_take_receive(qpn, xrc_srqn).unwrap_or_else(|Fault| {
+        self.try_take_receive(qpn, xrc_srqn).unwrap_or_else(|Flagged| {
             self.fail_qp(qpn, Some(EventType::QpFatal));
             None
         })
@@ -88,7 +89,7 @@ impl<H: Host> Card<H> {
         &mut self,
         qpn: u32,
         xrc_srqn: Option<u32>,
-    ) -> Result<Option<Receive>, Fault> {
+    ) -> Result<Option<Receive>, Flagged> {
         let Some(qp) = self.chip.qps.get_mut(qpn) else { return Ok(None) };
         let mut receive = Receive {
             accessor: Accessor::of(&qp.context),
@@ -121,7 +122,7 @@ impl<H: Host> Card<H> {
         srqn: u32,
         xrc: bool,
         mut receive: Receive,
-    ) -> Result<Option<Receive>, Fault> {
+    ) -> Result<Option<Receive>, Flagged> {
         let missing = Violation::NoSuchQueue { table: Table::Srq, number: srqn };
         let srq = self.chip.srqs.get_mut(&srqn).ok_or_else(|| self.bus.flag(missing))?;
         let Some(left) = srq.queue.posted(&mut self.bus, Table::Srq, srqn)?.checked_sub(1) else {
@@ -140,7 +141,7 @@ impl<H: Host> Card<H> {
         }
         if left < srq.context.limit.get() {
             srq.context.limit = 0.into();
-            self.report(event(EventType::SrqLimit, srqn));
+            self.report(event(EventType::SrqLimitReached, srqn));
         }
         Ok(Some(receive))
     }
@@ -206,7 +207,7 @@ impl<H: Host> Card<H> {
             match self.try_take_receive(qpn, None) {
                 Ok(Some(receive)) => self.fail_receive(&receive, Syndrome::Flushed),
                 Ok(None) => return true,
-                Err(Fault) => return false,
+                Err(Flagged) => return false,
             }
         }
     }

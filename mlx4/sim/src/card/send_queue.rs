@@ -11,9 +11,10 @@ use mlx4::hw::wqe::{
 };
 
 use super::Card;
-use super::bus::{Bus, Fault, Ring};
+use super::bus::{Bus, Flagged};
 use super::cq::failed;
 use super::qp::{Activity, Qp};
+use super::ring::Ring;
 use crate::{Host, Violation};
 
 /// Posting a receive rings no doorbell, so a QP in the error state looks for new ones this often.
@@ -36,14 +37,14 @@ impl SendQueue {
         Self { ring, head: 0, unchecked: 0, timeouts: 0, rnr_naks: 0 }
     }
 
-    pub(crate) fn has_work<H: Host>(&self, bus: &mut Bus<H>) -> Result<bool, Fault> {
+    pub(crate) fn has_work<H: Host>(&self, bus: &mut Bus<H>) -> Result<bool, Flagged> {
         let slot = self.ring.slot(bus, self.head)?;
         Ok(is_posted(&bus.load(slot)?, &self.ring, self.head))
     }
 
     /// The first slot that the card may prefetch past an empty queue and that is not stamped.
     #[inline]
-    fn find_unstamped<H: Host>(&mut self, bus: &mut Bus<H>) -> Result<Option<u32>, Fault> {
+    fn find_unstamped<H: Host>(&mut self, bus: &mut Bus<H>) -> Result<Option<u32>, Flagged> {
         let stride = self.ring.stride;
         let window = self.ring.slots.min((PREFETCH_WINDOW / stride) as u32);
         // The driver may be writing the slot at the head just now.
@@ -85,7 +86,7 @@ impl WqeBuffer {
         bus: &mut Bus<H>,
         ring: &Ring,
         index: u32,
-    ) -> Result<Option<ControlSegment>, Fault> {
+    ) -> Result<Option<ControlSegment>, Flagged> {
         let slot = ring.slot(bus, index)?;
         // The rest is read only after the owner bit, which the driver writes last.
         let owner: mlx4::hw::U32 = bus.load(slot)?;
@@ -160,8 +161,8 @@ impl<H: Host> Card<H> {
     #[inline]
     pub(crate) fn fetch(&mut self, qpn: u32, wqe: &mut WqeBuffer) -> Option<Fetched> {
         let qp = self.chip.qps.get_mut(qpn)?;
-        let flushing = matches!(qp.state, QpState::Error | QpState::SqError);
-        let fetched = if qp.state == QpState::Rts || flushing && qp.rss.is_none() {
+        let flushing = matches!(qp.state, QpState::Error | QpState::SendQueueError);
+        let fetched = if qp.state == QpState::ReadyToSend || flushing && qp.rss.is_none() {
             wqe.read(&mut self.bus, &qp.send.ring, qp.send.head)
         } else {
             Ok(None)
@@ -218,8 +219,8 @@ impl<H: Host> Card<H> {
         qp.send.head = qp.send.head.wrapping_add(slots as u32);
         (qp.send.timeouts, qp.send.rnr_naks) = (0, 0);
         let stops_both_queues = qp.is_reliable();
-        if outcome.is_err() && qp.state == QpState::Rts && !stops_both_queues {
-            qp.state = QpState::SqError;
+        if outcome.is_err() && qp.state == QpState::ReadyToSend && !stops_both_queues {
+            qp.state = QpState::SendQueueError;
         }
         self.chip.qps.ready.push(qpn);
 
@@ -258,7 +259,7 @@ impl<H: Host> Card<H> {
     /// Called as a QP stops sending: whatever is posted must have been announced by now.
     pub(crate) fn check_doorbell(&mut self, qpn: u32) {
         let Some(qp) = self.chip.qps.get(qpn) else { return };
-        if (qp.state, qp.activity) == (QpState::Rts, Activity::Idle)
+        if (qp.state, qp.activity) == (QpState::ReadyToSend, Activity::Idle)
             && qp.send.ring.slots > 1
             && matches!(qp.send.has_work(&mut self.bus), Ok(true))
         {
@@ -269,5 +270,5 @@ impl<H: Host> Card<H> {
 
 #[inline]
 fn prefetches_stamps(qp: &Qp) -> bool {
-    qp.send.ring.stride > CHUNK && qp.state == QpState::Rts && !qp.context.no_prefetch()
+    qp.send.ring.stride > CHUNK && qp.state == QpState::ReadyToSend && !qp.context.no_prefetch()
 }

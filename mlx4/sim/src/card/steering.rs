@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 
 use mlx4::hw::icm::{HcaFlags, SteeringTable};
 use mlx4::hw::steering::{
-    BLOCK_LOOPBACK, EthernetGroupKey, EthernetSpec, GroupHeader, GroupProtocol, InfinibandSpec,
+    BLOCK_LOOPBACK, EthernetGroupKey, EthernetSpec, GroupHeader, GroupProtocol, InfiniBandSpec,
     Ipv4Spec, PortSpec, RuleHeader, RuleKind, SpecHeader, SpecId,
 };
 use mlx4::hw::{MASK_24, U32};
@@ -74,7 +74,7 @@ enum Spec {
     Ethernet(EthernetSpec),
     Ipv4(Ipv4Spec),
     Ports(SpecId, PortSpec),
-    Infiniband(InfinibandSpec),
+    InfiniBand(InfiniBandSpec),
 }
 
 fn masked_eq(value: &[u8], wanted: &[u8], mask: &[u8]) -> bool {
@@ -87,13 +87,13 @@ impl Spec {
             SpecId::Ethernet => Self::Ethernet(FromBytes::read_from_bytes(bytes).ok()?),
             SpecId::Ipv4 => Self::Ipv4(FromBytes::read_from_bytes(bytes).ok()?),
             SpecId::Tcp | SpecId::Udp => Self::Ports(id, FromBytes::read_from_bytes(bytes).ok()?),
-            SpecId::Infiniband => Self::Infiniband(FromBytes::read_from_bytes(bytes).ok()?),
+            SpecId::InfiniBand => Self::InfiniBand(FromBytes::read_from_bytes(bytes).ok()?),
         })
     }
 
     fn matches(&self, headers: &Headers) -> bool {
         match (self, headers) {
-            (Self::Infiniband(spec), Headers::Datagram { dgid }) => {
+            (Self::InfiniBand(spec), Headers::Datagram { dgid }) => {
                 masked_eq(dgid, &spec.dgid, &spec.dgid_mask)
             }
             (Self::Ethernet(spec), Headers::Frame(frame)) => {
@@ -182,7 +182,7 @@ impl<H: Host> Card<H> {
 
     fn group_for(&self, port: usize, headers: &Headers) -> Option<&Group> {
         let frame = match headers {
-            Headers::Datagram { dgid } => return self.find_group(GroupProtocol::Infiniband, dgid),
+            Headers::Datagram { dgid } => return self.find_group(GroupProtocol::InfiniBand, dgid),
             Headers::Frame(frame) => frame,
         };
         let unicast = !frame.is_multicast();

@@ -5,7 +5,7 @@ use mlx4::hw::icm::{CmptPart, HcaFlags, InitHca, LOG_CMPT_PART, SteeringTable};
 use mlx4::hw::uar::EQS_PER_UAR;
 
 use super::Card;
-use super::bus::{Fault, MTT_SIZE};
+use super::bus::{Flagged, MTT_SIZE};
 use crate::{Host, Table, Violation};
 
 const QP_TABLES: &[Table] =
@@ -117,7 +117,7 @@ impl<H: Host> Card<H> {
     }
 
     /// The bus address of a table's entry.
-    pub(crate) fn backing(&mut self, table: Table, index: u64) -> Result<u64, Fault> {
+    pub(crate) fn backing(&mut self, table: Table, index: u64) -> Result<u64, Flagged> {
         let address = self.placement(table).address(index);
         self.bus
             .icm

@@ -1,5 +1,6 @@
 //! Unreliable datagrams, unicast and multicast.
 
+use mlx4::LinkLayer;
 use mlx4::hw::cqe::{ReceiveOpcode, Syndrome};
 use mlx4::hw::icm::HcaFlags;
 use mlx4::hw::qp::Service;
@@ -10,10 +11,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::Outgoing;
 use super::transfer::{Cursor, Scratch};
 use super::wire::{Endpoint, Wire};
+use crate::Host;
 use crate::card::keys::Extent;
 use crate::card::port::{Address, Gid, Mac, Sender};
 use crate::card::steering::Headers;
-use crate::{Host, Link};
 
 const MULTICAST_QPN: u32 = MASK_24;
 /// In a WQE's Q_Key: use the QP's own.
@@ -71,7 +72,7 @@ impl<H: Host> Wire<H> {
 
         let port = self.port(from);
         let payload = (length as usize).next_multiple_of(4) + immediate.map_or(0, |_| 4);
-        let grh = (path.has_grh() || port.link == Link::Ethernet).then(|| Grh {
+        let grh = (path.has_grh() || port.link == LinkLayer::Ethernet).then(|| Grh {
             version_class_flow: (GRH_VERSION | path.class_flow()).into(),
             payload_length: ((TRANSPORT_OVERHEAD + payload) as u16).into(),
             next_header: NEXT_HEADER_BTH,

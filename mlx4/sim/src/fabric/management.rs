@@ -1,6 +1,7 @@
 //! Datagrams from QP0 and QP1, whose headers the driver builds itself.
 
 use etherparse::EtherType;
+use mlx4::LinkLayer;
 use mlx4::hw::cqe::Syndrome;
 use mlx4::hw::wqe::SendOpcode;
 use mlx4::hw::{MASK_24, U16, U32};
@@ -10,8 +11,8 @@ use super::Outgoing;
 use super::datagram::{Datagram, Grh};
 use super::transfer::Scratch;
 use super::wire::Wire;
+use crate::Host;
 use crate::card::port::{Mac, Port, Sender};
-use crate::{Host, Link};
 
 const MAX_PACKET: u64 = 4096;
 const ICRC_SIZE: usize = 4;
@@ -57,9 +58,9 @@ fn take<T: FromBytes>(bytes: &mut &[u8]) -> Option<T> {
 
 /// Takes the headers off the front of `packet`.
 fn parse(packet: &mut &[u8], port: &Port) -> Option<Datagram> {
-    let (dlid, dmac, sender, has_grh) = if port.link == Link::Infiniband {
+    let (dlid, dmac, sender, has_grh) = if port.link == LinkLayer::InfiniBand {
         let header: LocalRouteHeader = take(packet)?;
-        let sender = Sender::Infiniband { lid: port.lid, service_level: header.level_next >> 4 };
+        let sender = Sender::InfiniBand { lid: port.lid, service_level: header.level_next >> 4 };
         (header.dlid.get(), Mac::default(), sender, header.level_next & 3 == NEXT_IS_GRH)
     } else {
         let header: EthernetHeader = take(packet)?;

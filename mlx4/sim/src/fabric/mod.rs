@@ -1,15 +1,17 @@
 //! Cards, the switches between them, and the order in which work happens.
 
-mod connected;
 mod datagram;
 mod ethernet;
 mod frame;
 mod management;
+mod requester;
+mod responder;
 mod transfer;
 mod wire;
 
 use std::time::Duration;
 
+use mlx4::LinkLayer;
 use mlx4::hw::cqe::Syndrome;
 use mlx4::hw::qp::Service;
 use mlx4::hw::wqe::SendOpcode;
@@ -19,7 +21,7 @@ use self::wire::{Endpoint, Wire};
 use crate::card::Card;
 use crate::card::request::Segments;
 use crate::card::send_queue::{Fetched, Setback, WqeBuffer};
-use crate::{Config, Host, Link};
+use crate::{Config, Host};
 
 /// When cards do the work that is posted to them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -201,7 +203,7 @@ impl<H: Host> Fabric<H> {
             Service::Raw if self.wire.cards[card].is_special(work.qpn()) => {
                 self.wire.send_management(outgoing, scratch)?
             }
-            Service::Raw if self.wire.port(from).link == Link::Ethernet => {
+            Service::Raw if self.wire.port(from).link == LinkLayer::Ethernet => {
                 self.wire.send_frames(outgoing, scratch)?
             }
             Service::Raw => return Err(Syndrome::LocalQpOperation.into()),

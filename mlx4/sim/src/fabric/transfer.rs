@@ -6,7 +6,7 @@ use mlx4::hw::mpt::MptFlags;
 use super::Outgoing;
 use super::wire::Wire;
 use crate::Host;
-use crate::card::bus::{Bus, Fault};
+use crate::card::bus::{Bus, Flagged};
 use crate::card::keys::Extent;
 use crate::card::steering::Recipient;
 
@@ -78,7 +78,7 @@ impl<'a> Cursor<'a> {
         bus: &mut Bus<H>,
         wqe: &[u8],
         bytes: &mut [u8],
-    ) -> Result<usize, Fault> {
+    ) -> Result<usize, Flagged> {
         let mut filled = 0;
         while let Some(run) = self.advance(bytes.len() - filled) {
             let to = &mut bytes[filled..][..run.length];
@@ -97,7 +97,7 @@ impl<'a> Cursor<'a> {
         &mut self,
         bus: &mut Bus<H>,
         mut bytes: &[u8],
-    ) -> Result<(), Fault> {
+    ) -> Result<(), Flagged> {
         while let Some(run) = self.advance(bytes.len()) {
             let (now, later) = bytes.split_at(run.length);
             bus.write(run.address, now)?;
@@ -106,7 +106,7 @@ impl<'a> Cursor<'a> {
         Ok(())
     }
 
-    /// Writes the two parts of a packet into a receive buffer.
+    /// Writes the parts of a packet into a receive buffer.
     pub(super) fn write_all<H: Host, const N: usize>(
         mut self,
         bus: &mut Bus<H>,

@@ -1,6 +1,6 @@
 //! The switches: which port a packet reaches.
 
-use mlx4::hw::mad::PortState;
+use mlx4::PortState;
 
 use crate::Host;
 use crate::card::Card;

@@ -1,7 +1,9 @@
 //! The subnet management agent, as far as reading attributes goes.
 
+use mlx4::PortState;
 use mlx4::hw::mad::{
-    Attribute, GUIDS_PER_BLOCK, NodeInfo, PKEYS_PER_BLOCK, PortInfo, PortState, Smp,
+    Attribute, DEFAULT_PKEY, GUIDS_PER_BLOCK, LinkSpeed, LinkWidth, NodeInfo, PKEYS_PER_BLOCK,
+    PhysicalState, PortInfo, Smp,
 };
 use mlx4::hw::port::TABLE_SIZE;
 use mlx4::hw::{U16, U64};
@@ -13,14 +15,8 @@ use crate::card::port::{GID_PREFIX, MELLANOX_OUI, SUBNET_MANAGER_LID, node_guid}
 use crate::{Command, Host};
 
 const DESCRIPTION: &[u8] = b"ConnectX-3 model";
-const DEFAULT_PKEY: u16 = 0xffff;
 const CHANNEL_ADAPTER: u8 = 1;
-const WIDTH_4X: u8 = 2;
-const SPEED_QDR: u8 = 4;
-const EXTENDED_SPEED_FDR: u8 = 1;
 const FOUR_LANES: u8 = 3;
-const POLLING: u8 = 2;
-const LINK_UP: u8 = 5;
 
 /// A block of a table whose only entry is its first.
 fn block<T: Copy + Default, const N: usize>(number: u32, first: T) -> [T; N] {
@@ -95,7 +91,7 @@ impl<H: Host> Card<H> {
             gid_prefix: GID_PREFIX.into(),
             capabilities: settings.capabilities.into(),
             port: port as u8 + 1,
-            active_width: WIDTH_4X,
+            active_width: LinkWidth::X4 as u8,
             qkey_violations: settings.qkey_violations.into(),
             guid_cap: TABLE_SIZE as u8,
             ..PortInfo::ZERO
@@ -104,9 +100,11 @@ impl<H: Host> Card<H> {
             (info.lid, info.sm_lid) = (settings.lid.into(), SUBNET_MANAGER_LID.into());
         }
         info.set_state(state as u8);
-        info.set_physical_state(if state == PortState::Down { POLLING } else { LINK_UP });
-        info.set_active_speed(SPEED_QDR);
-        info.set_extended_speed(EXTENDED_SPEED_FDR);
+        let physical =
+            if state == PortState::Down { PhysicalState::Polling } else { PhysicalState::LinkUp };
+        info.set_physical_state(physical as u8);
+        info.set_active_speed(LinkSpeed::Qdr as u8);
+        info.set_extended_speed(PortInfo::EXTENDED_FDR);
         info.set_active_mtu(settings.mtu);
         info.set_max_mtu(settings.mtu);
         info.set_lane_cap(FOUR_LANES);

@@ -20,7 +20,7 @@ use mlx4::hw::srq::SrqContext;
 use zerocopy::{Immutable, IntoBytes};
 
 pub(crate) use self::boot::{Boot, Phase};
-use crate::card::bus::Fault;
+use crate::card::bus::Flagged;
 use crate::card::eq::event;
 use crate::card::port::Gid;
 use crate::card::time::Timer;
@@ -32,8 +32,8 @@ const MAILBOX_ALIGNMENT: u64 = 256;
 
 type Outcome = Result<Reply, Status>;
 
-impl From<Fault> for Status {
-    fn from(_: Fault) -> Self {
+impl From<Flagged> for Status {
+    fn from(_: Flagged) -> Self {
         Self::InternalError
     }
 }

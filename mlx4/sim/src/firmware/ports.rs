@@ -2,22 +2,22 @@
 
 use mlx4::hw::U64;
 use mlx4::hw::command::{Opcode, Status};
-use mlx4::hw::mad::PortState;
+use mlx4::hw::mad::LinkWidth;
 use mlx4::hw::port::{
     EthernetSetting, EthernetSpeed, QueryPort, SET_ETHERNET, SET_INFINIBAND, SetEthernetPort,
-    SetInfinibandPort, TABLE_SIZE, TrafficCounter,
+    SetInfiniBandPort, TABLE_SIZE, TrafficCounter,
 };
+use mlx4::{LinkLayer, PortState};
 use zerocopy::FromBytes;
 
 use super::{Outcome, done, ensure, output};
 use crate::card::Card;
 use crate::card::port::{MAX_ETHERNET_MTU, MAX_MTU, Port};
-use crate::{Command, Host, Link};
+use crate::{Command, Host};
 
-pub(super) const LOG_TABLE_SIZE: u8 = TABLE_SIZE.ilog2() as u8;
+const LOG_TABLE_SIZE: u8 = TABLE_SIZE.ilog2() as u8;
 /// With 4,096-byte packets, a port has buffers for this many virtual lanes.
 const MAX_LANES: u8 = 4;
-const WIDTHS_1X_AND_4X: u8 = 3;
 /// The opcode modifier of `ModStatCfg` that reads a port's settings.
 const QUERY_PORT_SETTINGS: u8 = 2;
 /// In the input modifier of `QueryIfStat`: zero the counter after reading it.
@@ -33,7 +33,7 @@ fn table<T: FromBytes + Default + PartialEq>(command: &Command) -> Result<Vec<T>
 }
 
 fn set_infiniband(port: &mut Port, command: &Command) -> Result<(), Status> {
-    let wanted: SetInfinibandPort = command.layout()?;
+    let wanted: SetInfiniBandPort = command.layout()?;
     let mtu = if wanted.change_mtu() { wanted.mtu() } else { port.mtu };
     ensure((1..=MAX_MTU).contains(&mtu), Status::BadParameter)?;
     let lanes_fit = wanted.lanes() <= MAX_LANES << (MAX_MTU - mtu);
@@ -41,7 +41,8 @@ fn set_infiniband(port: &mut Port, command: &Command) -> Result<(), Status> {
     if wanted.reset_qkey_violations() {
         port.qkey_violations = 0;
     }
-    (port.link, port.mtu, port.capabilities) = (Link::Infiniband, mtu, wanted.capabilities.get());
+    (port.link, port.mtu, port.capabilities) =
+        (LinkLayer::InfiniBand, mtu, wanted.capabilities.get());
     Ok(())
 }
 
@@ -58,7 +59,7 @@ fn set_ethernet(port: &mut Port, command: &Command) -> Result<(), Status> {
         EthernetSetting::VlanTable => port.vlans = table(command)?,
         EthernetSetting::GidTable => port.gids = table(command)?,
     }
-    port.link = Link::Ethernet;
+    port.link = LinkLayer::Ethernet;
     Ok(())
 }
 
@@ -79,14 +80,14 @@ impl<H: Host> Card<H> {
         let mut reply = QueryPort {
             ethernet_mtu: MAX_ETHERNET_MTU.into(),
             link_speed: EthernetSpeed::Forty as u8,
-            widths: WIDTHS_1X_AND_4X,
+            widths: LinkWidth::X1 as u8 | LinkWidth::X4 as u8,
             mac: self.chip.ports[port].own_mac(),
             ..QueryPort::ZERO
         };
         reply.set_link_up(self.port_state(port) != PortState::Down);
         reply.set_supports_infiniband(true);
         reply.set_supports_ethernet(true);
-        reply.set_suggests_ethernet(self.config.ports[port].link == Link::Ethernet);
+        reply.set_suggests_ethernet(self.config.ports[port].link == LinkLayer::Ethernet);
         reply.set_max_mtu(MAX_MTU);
         reply.set_max_lanes(MAX_LANES);
         reply.set_log_gids(LOG_TABLE_SIZE);

@@ -21,14 +21,16 @@ fn transition(opcode: Opcode) -> (QpState, QpState, OptionalParameters) {
     let retries = Takes::ACK_TIMEOUT | Takes::RETRY_COUNT | Takes::RNR_RETRY;
     match opcode {
         Opcode::Init2InitQp => (Init, Init, Takes::empty()),
-        Opcode::Init2RtrQp => (Init, Rtr, path | Takes::RESPONDER_READS | Takes::RNR_TIMER),
-        Opcode::Rtr2RtsQp => (Rtr, Rts, retries | Takes::REQUESTER_READS),
-        Opcode::SqErr2RtsQp => (SqError, Rts, Takes::empty()),
+        Opcode::Init2RtrQp => {
+            (Init, ReadyToReceive, path | Takes::RESPONDER_READS | Takes::RNR_TIMER)
+        }
+        Opcode::Rtr2RtsQp => (ReadyToReceive, ReadyToSend, retries | Takes::REQUESTER_READS),
+        Opcode::SqErr2RtsQp => (SendQueueError, ReadyToSend, Takes::empty()),
         // A WQE runs from start to end at once, so a queue drains at once.
-        Opcode::Rts2SqdQp => (Rts, SqDrained, Takes::empty()),
-        Opcode::Sqd2SqdQp => (SqDrained, SqDrained, Takes::empty()),
-        Opcode::Sqd2RtsQp => (SqDrained, Rts, Takes::empty()),
-        _ => (Rts, Rts, Takes::empty()),
+        Opcode::Rts2SqdQp => (ReadyToSend, SendQueueDrained, Takes::empty()),
+        Opcode::Sqd2SqdQp => (SendQueueDrained, SendQueueDrained, Takes::empty()),
+        Opcode::Sqd2RtsQp => (SendQueueDrained, ReadyToSend, Takes::empty()),
+        _ => (ReadyToSend, ReadyToSend, Takes::empty()),
     }
 }
 
@@ -117,7 +119,7 @@ impl<H: Host> Card<H> {
         let qp = match self.chip.qps.get_mut(qpn) {
             Some(qp) if qp.state == from => qp,
             // A QP can fail at any moment, so the driver may not know yet.
-            Some(qp) if matches!(qp.state, QpState::Error | QpState::SqError) => {
+            Some(qp) if matches!(qp.state, QpState::Error | QpState::SendQueueError) => {
                 return Err(Status::BadQpState);
             }
             _ => return Err(self.wrong_state(command, Status::BadQpState)),
@@ -136,14 +138,14 @@ impl<H: Host> Card<H> {
         }
         qp.state = to;
         // What was posted while the queue was drained, or was waiting then, runs now.
-        if (from, to) == (QpState::SqDrained, QpState::Rts) {
+        if (from, to) == (QpState::SendQueueDrained, QpState::ReadyToSend) {
             if qp.activity != Activity::Busy {
                 qp.activity = Activity::Idle;
             }
             self.chip.qps.wake(qpn);
         }
         if command.opcode == Opcode::Rts2SqdQp && command.input_modifier & NOTIFY_DRAINED != 0 {
-            self.report(event(EventType::SqDrained, qpn));
+            self.report(event(EventType::SendQueueDrained, qpn));
         }
         done()
     }

@@ -12,10 +12,10 @@ use mlx4::hw::wqe::SIZE_UNIT;
 
 use super::{Outcome, done, ensure, hand_back, output};
 use crate::card::Card;
-use crate::card::bus::Ring;
 use crate::card::cq::Cq;
 use crate::card::eq::Eq;
 use crate::card::receive_queue::{ReceiveQueue, Srq};
+use crate::card::ring::Ring;
 use crate::{Command, Host, Table};
 
 impl<H: Host> Card<H> {

@@ -4,13 +4,13 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
+use mlx4::hw::pci;
 use mlx4_sim::{BAR_SIZES, Command, Config, Execution, Fabric, Reply};
 
 use crate::chipset::Slot;
 use crate::proxy::{BarAccess, Request};
 
-/// Where configuration space keeps BAR 0, and the bits of a BAR that are not its address.
-const FIRST_BAR: usize = 0x10;
+/// The bits of a BAR that are not its address.
 const BAR_FLAGS: u32 = 0xf;
 
 /// A broken driver repeats itself; the first few violations tell the story.
@@ -90,7 +90,7 @@ impl<'a> Cards<'a> {
     fn decode(&mut self, card: usize, access: &BarAccess) -> Option<(u8, usize)> {
         BAR_SIZES.into_iter().find_map(|(bar, size)| {
             let mut register = [0; 4];
-            self.fabric.config_read(card, FIRST_BAR + 4 * usize::from(bar), &mut register);
+            self.fabric.config_read(card, (pci::BARS + 4 * bar).into(), &mut register);
             let base = u32::from_le_bytes(register) & !BAR_FLAGS;
             let offset = access.address.checked_sub(base.into())? as usize;
             (offset < size).then_some((bar, offset))

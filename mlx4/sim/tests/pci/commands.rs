@@ -3,10 +3,10 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
+use mlx4::PortState;
 use mlx4::hw::command::{Opcode, Status};
 use mlx4::hw::eq::EventType;
 use mlx4::hw::firmware::QueryFw;
-use mlx4::hw::mad::PortState;
 use mlx4::hw::mpt::MptFlags;
 use mlx4::hw::qp::{OptionalParameters, QpContext, QpMailbox};
 use mlx4::hw::registers::{OWNERSHIP, RESET, RESET_VALUE, SEMAPHORE};

@@ -149,7 +149,7 @@ fn a_message_that_is_too_long_fails_both_ends_and_flushes_the_rest() {
 fn an_operation_that_the_qp_forbids_is_refused_on_rc_and_dropped_on_uc() {
     let cases = [
         (Service::Rc, Err(Syndrome::RemoteInvalidRequest), QpState::Error),
-        (Service::Uc, Ok(()), QpState::Rts),
+        (Service::Uc, Ok(()), QpState::ReadyToSend),
     ];
     for (service, outcome, state) in cases {
         let mut rig = Rig::open();
@@ -168,7 +168,7 @@ fn a_drained_queue_holds_its_work_until_it_is_restarted() {
     let mut rig = Rig::open();
     let (mut qp, _) = rig.pair();
     rig.command(Opcode::Rts2SqdQp, 0, qp.number | NOTIFY_DRAINED, 0).unwrap();
-    assert_eq!(rig.events(), [(EventType::SqDrained, qp.number)]);
+    assert_eq!(rig.events(), [(EventType::SendQueueDrained, qp.number)]);
     rig.post(&mut qp, SendOpcode::Nop, &[]);
     assert_eq!(rig.poll(&mut qp), None);
     rig.send(Opcode::Sqd2RtsQp, 0, qp.number, &QpMailbox::ZERO).unwrap();
@@ -201,7 +201,7 @@ fn a_shared_queue_follows_its_list_and_reports_its_limit() {
 
         let mut control = ControlSegment::ZERO;
         control.set_remote_srqn(srqn);
-        for (slot, events) in [(0, vec![]), (3, vec![(EventType::SrqLimit, srqn)])] {
+        for (slot, events) in [(0, vec![]), (3, vec![(EventType::SrqLimitReached, srqn)])] {
             rig.post_with(
                 &mut sender,
                 SendOpcode::Send,

@@ -89,7 +89,7 @@ fn an_oversize_datagram_stops_only_the_send_queue() {
     let to = destination(&mut rig, qp.number);
     let outcome =
         rig.perform(&mut qp, SendOpcode::Send, &[to.as_bytes(), region.at(0, 4097).as_bytes()]);
-    assert_eq!((outcome, rig.state(&qp)), (Err(Syndrome::LocalLength), QpState::SqError));
+    assert_eq!((outcome, rig.state(&qp)), (Err(Syndrome::LocalLength), QpState::SendQueueError));
 
     rig.send(Opcode::SqErr2RtsQp, 0, qp.number, &QpMailbox::ZERO).unwrap();
     send(&mut rig, &mut qp, &to);

@@ -2,7 +2,6 @@
 
 use uverbs::abi::{
     AllocPdReply, CqModerationCaps, GetContextReply, QueryDeviceExReply, QueryDeviceReply,
-    QueryPortReply,
 };
 use uverbs::{Errno, Fault};
 
@@ -118,6 +117,7 @@ impl<P: Platform> Driver<'_, P> {
         }
     }
 
+    #[inline(never)]
     pub(super) fn query_device_ex(
         &mut self,
     ) -> Result<(QueryDeviceExReply, abi::QueryDeviceReply), Fault> {
@@ -141,7 +141,7 @@ impl<P: Platform> Driver<'_, P> {
         };
         self.report_ethernet(&mut neutral, &mut private);
         if self.setup.caps.has_timestamps() {
-            let hca: InitHca = self.query(Command::new(Opcode::QueryHca, 0))?;
+            let hca: &InitHca = self.query(Command::new(Opcode::QueryHca, 0))?;
             neutral.hca_core_clock = u64::from(hca.clock_mhz.get()) * 1000;
         }
         if let Some((_, offset)) = self.clock()? {
@@ -156,19 +156,11 @@ impl<P: Platform> Driver<'_, P> {
         if !self.setup.caps.has_user_clock() {
             return Ok(None);
         }
-        let about: QueryFw = self.query(Command::new(Opcode::QueryFw, 0))?;
+        let about: &QueryFw = self.query(Command::new(Opcode::QueryFw, 0))?;
         let (bar, len) = (bar_index(about.clock_bar), uar::PAGE_SIZE);
         let (page, within) =
             (about.clock_offset.get() as usize / len, about.clock_offset.get() as usize % len);
         Ok(Some((BarRange { bar, offset: page * len, len, write_combining: false }, within)))
-    }
-
-    pub(in crate::native) fn query_port(&mut self, number: u8) -> Result<QueryPortReply, Fault> {
-        self.setup.ports.get(number)?.state(
-            self.platform,
-            &mut self.hardware.firmware,
-            &self.setup.caps,
-        )
     }
 
     /// A PD is only a number: the card keeps nothing for it.

@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::hw::command::Opcode;
 use crate::hw::steering::{
-    EthernetSpec, GROUP_DOMAIN, InfinibandSpec, Ipv4Spec, MAX_PRIORITY, PortSpec, RuleHeader,
+    EthernetSpec, GROUP_DOMAIN, InfiniBandSpec, Ipv4Spec, MAX_PRIORITY, PortSpec, RuleHeader,
     RuleKind, SpecHeader, SpecId, USER_DOMAIN,
 };
 use crate::native::Platform;
@@ -137,8 +137,8 @@ impl<P: Platform> Driver<'_, P> {
         header.set_allows_loopback(true);
         let mut rule = Rule::default();
         rule.push(&header)?;
-        let header = SpecHeader::new::<InfinibandSpec>(SpecId::Infiniband);
-        rule.push(&InfinibandSpec { header, dgid, dgid_mask: [0xff; 16], ..InfinibandSpec::ZERO })?;
+        let header = SpecHeader::new::<InfiniBandSpec>(SpecId::InfiniBand);
+        rule.push(&InfiniBandSpec { header, dgid, dgid_mask: [0xff; 16], ..InfiniBandSpec::ZERO })?;
         self.attach_rule(&rule)
     }
 

@@ -1,11 +1,16 @@
 //! One handler for each uverbs command, with Linux's checks and errnos.
+//!
+//! The larger handlers are kept out of line, so that a command takes only its own stack.
 
+mod context;
 mod cq;
 mod destroy;
 mod device;
+mod fast;
 mod flow;
-mod keys;
+mod mpt;
 mod multicast;
+mod path;
 mod qp;
 mod query;
 mod queue;
@@ -13,15 +18,17 @@ mod region;
 mod rss;
 mod srq;
 mod transition;
+mod window;
+mod wq;
 mod xrc;
 
 pub(super) use cq::Cq;
+pub(super) use fast::FastRegion;
 pub(super) use flow::Flow;
-pub(super) use keys::FastRegion;
 pub(super) use multicast::Membership;
 pub(super) use qp::Qp;
 pub(super) use region::Region;
-pub(super) use rss::{Block, Spreader, Wq};
+pub(super) use rss::Spreader;
 pub(super) use srq::Srq;
 use uverbs::abi::{
     CreateCompChannelReply, CreateCqExReply, DestroyCqReply, DestroyQpReply, DestroySrqReply,
@@ -30,6 +37,7 @@ use uverbs::abi::{
 use uverbs::command::decode::Call;
 use uverbs::command::{Plain, Request};
 use uverbs::{Errno, Fault};
+pub(super) use wq::{Block, Wq};
 pub(super) use xrc::{Domain, Reference};
 
 use super::Platform;
@@ -88,8 +96,12 @@ impl<P: Platform> Driver<'_, P> {
                 call.reply(&self.create_qp(file, request, &call.private_request()?)?)
             }
             Request::ModifyQp(request) => {
-                match self.table.find(file, request.qp_handle, Kind::Qp) {
-                    Ok(Object::Spreader(spreader)) if HAS_ETHERNET => {
+                match self
+                    .table
+                    .resolve(file, request.qp_handle, Kind::Qp)
+                    .map(|qp| self.table.peek(qp))
+                {
+                    Ok(&Object::Spreader(spreader)) if HAS_ETHERNET => {
                         self.modify_spreader(request, spreader)?
                     }
                     _ => self.modify_qp(file, request)?,
@@ -149,7 +161,7 @@ impl<P: Platform> Driver<'_, P> {
                 call.reply(&self.create_table(file, request, call.tail)?)
             }
             Request::DestroyTable(request) => {
-                self.destroy(file, request.ind_tbl_handle, Kind::Table)?
+                self.destroy(file, request.ind_tbl_handle, Kind::RssTable)?
             }
             Request::CreateFlow(request) => {
                 call.reply(&self.create_flow(file, request, call.tail)?)

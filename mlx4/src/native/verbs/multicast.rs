@@ -6,8 +6,9 @@ use core::ops::Range;
 
 use uverbs::abi::AttachMcast;
 use uverbs::{Errno, Fault, Gid, LinkLayer, QpType};
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
+use super::qp::Qp;
 use crate::hw::U32;
 use crate::hw::command::Opcode;
 use crate::hw::steering::GroupHeader;
@@ -34,37 +35,35 @@ pub(in crate::native) struct Membership {
 }
 
 /// An entry of the table. One with no members is free.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct Group {
     header: GroupHeader,
     members: [U32; MAX_MEMBERS],
 }
 
-/// An entry and its index.
-type Entry = (u32, Group);
-
 /// Where the walk along a key's chain stopped: at the key's entry, or else at the last.
 struct Search {
-    previous: Option<Entry>,
-    last: Entry,
+    previous: Option<u32>,
+    last: u32,
 }
 
 impl<P: Platform> Driver<'_, P> {
+    #[inline(never)]
     pub(super) fn attach_mcast(&mut self, file: u32, request: &AttachMcast) -> Result<(), Fault> {
         let AttachMcast { gid, qp_handle, mlid, .. } = *request;
-        let (_, qp) = self.qp(file, qp_handle)?;
+        let (_, &Qp { port, transport, .. }) = self.qp(file, qp_handle)?;
         let needs_lid =
-            self.setup.ports.get(qp.port).is_ok_and(|port| port.link == LinkLayer::InfiniBand);
+            self.setup.ports.get(port).is_ok_and(|port| port.link == LinkLayer::InfiniBand);
         let is_group = Gid(gid).is_multicast() && (!needs_lid || MULTICAST_LIDS.contains(&mlid));
-        if qp.transport != QpType::Datagram || !is_group {
+        if transport != QpType::Datagram || !is_group {
             return Err(Errno::EINVAL.into());
         }
         if self.membership(qp_handle, gid).is_none() {
             let handle = self.table.vacancy(Kind::Extra)?;
             let mut membership = Membership { qp: qp_handle, gid, rule: None };
             if self.setup.has_rules {
-                membership.rule = Some(self.attach_group_rule(qp_handle, qp.port, gid)?);
+                membership.rule = Some(self.attach_group_rule(qp_handle, port, gid)?);
             } else {
                 self.join_group(&membership)?;
             }
@@ -80,21 +79,25 @@ impl<P: Platform> Driver<'_, P> {
 
     fn membership(&self, qp: u32, gid: [u8; 16]) -> Option<u32> {
         self.table.handles(Kind::Extra).find(|&handle| {
-            matches!(self.table.object(handle), Object::Membership(it) if (it.qp, it.gid) == (qp, gid))
+            matches!(self.table.peek(handle), Object::Membership(it) if (it.qp, it.gid) == (qp, gid))
         })
     }
 
-    fn join_group(&mut self, &Membership { qp, gid, .. }: &Membership) -> Result<(), Fault> {
-        let (index, mut group) = self.search(&gid)?.last;
-        let qpn = self.table.number(qp);
-        if group.header.members() == 0 || group.header.key == gid {
-            return self.write_group(index, &group.with_member(gid, qpn)?);
+    fn join_group(&mut self, Membership { qp, gid, .. }: &Membership) -> Result<(), Fault> {
+        let mut group = Group::new_zeroed();
+        let index = self.search(gid, &mut group)?.last;
+        let qpn = self.table.number(*qp);
+        if group.header.members() == 0 || group.header.key == *gid {
+            group.add(gid, qpn)?;
+            return self.write_group(index, &group);
         }
         let spare = self.setup.chained_groups.trailing_ones();
         if spare == BUCKETS {
             return Err(Fault::advising(Errno::ENOMEM, "the card's table of groups is full"));
         }
-        self.write_group(BUCKETS + spare, &Group::new_zeroed().with_member(gid, qpn)?)?;
+        let mut successor = Group::new_zeroed();
+        successor.add(gid, qpn)?;
+        self.write_group(BUCKETS + spare, &successor)?;
         group.header.set_next(BUCKETS + spare);
         self.write_group(index, &group)?;
         self.setup.chained_groups |= 1 << spare;
@@ -102,47 +105,54 @@ impl<P: Platform> Driver<'_, P> {
     }
 
     /// Each case ends with one write, so a failure changes nothing.
+    #[inline(never)]
     pub(super) fn leave_group(
         &mut self,
-        &Membership { qp, gid, rule }: &Membership,
+        Membership { qp, gid, rule }: &Membership,
     ) -> Result<(), Fault> {
-        if let Some(rule) = rule {
+        if let Some(rule) = *rule {
             return self.detach_rule(rule);
         }
-        let Search { previous, last: (index, group) } = self.search(&gid)?;
-        let group = Some(group).filter(|group| group.header.key == gid).ok_or(Errno::EINVAL)?;
-        let group = group.without_member(self.table.number(qp));
-        let freed = match (previous, group.header.next()) {
+        let mut group = Group::new_zeroed();
+        let Search { previous, last: index } = self.search(gid, &mut group)?;
+        if group.header.key != *gid {
+            return Err(Errno::EINVAL.into());
+        }
+        group.remove(self.table.number(*qp));
+        let (changed, freed) = match (previous, group.header.next()) {
             _ if group.header.members() != 0 => return self.write_group(index, &group),
             (None, 0) => return self.write_group(index, &Group::new_zeroed()),
             (None, next) => {
-                let successor = self.read_group(next)?;
-                self.write_group(index, &successor).map(|()| next)?
+                group = *self.read_group(next)?;
+                (index, next)
             }
-            (Some((before, mut previous)), next) => {
-                previous.header.set_next(next);
-                self.write_group(before, &previous).map(|()| index)?
+            (Some(previous), next) => {
+                group = *self.read_group(previous)?;
+                group.header.set_next(next);
+                (previous, index)
             }
         };
+        self.write_group(changed, &group)?;
         self.setup.chained_groups &= !1_u128.unbounded_shl(freed.wrapping_sub(BUCKETS));
         Ok(())
     }
 
-    fn search(&mut self, key: &[u8; 16]) -> Result<Search, Fault> {
+    /// Fills `last` with the entry where the walk stops.
+    fn search(&mut self, key: &[u8; 16], last: &mut Group) -> Result<Search, Fault> {
         let hash = Command::new(Opcode::MgidHash, 0).mailbox(key);
         let mut index = self.hardware.firmware.run(self.platform, hash)? as u32 % BUCKETS;
         let mut previous = None;
         for _ in 0..=BUCKETS {
-            let group = self.read_group(index)?;
-            if group.header.key == *key || group.header.next() == 0 {
-                return Ok(Search { previous, last: (index, group) });
+            *last = *self.read_group(index)?;
+            if last.header.key == *key || last.header.next() == 0 {
+                return Ok(Search { previous, last: index });
             }
-            (previous, index) = (Some((index, group)), group.header.next());
+            (previous, index) = (Some(index), last.header.next());
         }
         Err(Fault::advising(Errno::EINVAL, "the card's table of groups has a loop"))
     }
 
-    fn read_group(&mut self, index: u32) -> Result<Group, Fault> {
+    fn read_group(&mut self, index: u32) -> Result<&Group, Fault> {
         self.query(Command::new(Opcode::ReadMcg, index))
     }
 
@@ -152,20 +162,25 @@ impl<P: Platform> Driver<'_, P> {
 }
 
 impl Group {
-    fn with_member(mut self, key: [u8; 16], qpn: u32) -> Result<Self, Fault> {
+    fn add(&mut self, key: &[u8; 16], qpn: u32) -> Result<(), Fault> {
         let count = self.header.members();
         let full = Fault::advising(Errno::ENOMEM, "a group takes 24 queue pairs of one card");
         self.members.get_mut(count as usize).ok_or(full)?.set(qpn);
-        self.header.key = key;
+        self.header.key = *key;
         self.header.set_members(count + 1);
-        Ok(self)
+        Ok(())
     }
 
-    fn without_member(self, qpn: u32) -> Self {
-        let present = self.members.into_iter().take(self.header.members() as usize);
-        let mut rest = Self { members: [U32::ZERO; _], ..self };
-        let places = rest.members.iter_mut().zip(present.filter(|&member| member != qpn));
-        rest.header.set_members(places.map(|(place, member)| *place = member).count() as u32);
-        rest
+    /// The last member takes its place, as under Linux.
+    fn remove(&mut self, qpn: u32) {
+        let count = self.header.members();
+        let Some([others @ .., last]) = self.members.get_mut(..count as usize) else { return };
+        match others.iter_mut().find(|member| **member == qpn) {
+            Some(member) => *member = *last,
+            None if *last == qpn => {}
+            None => return,
+        }
+        *last = U32::ZERO;
+        self.header.set_members(count - 1);
     }
 }

@@ -9,7 +9,7 @@ use crate::abi;
 use crate::hw::command::Opcode;
 use crate::hw::qp::{RESET_DIRECTLY, XRC_QPN};
 use crate::hw::uar::ReceiveRecord;
-use crate::hw::wqe::ControlSegment;
+use crate::hw::wqe::{CHUNK, ControlSegment, DataSegment, PREFETCH_WINDOW};
 use crate::native::Platform;
 use crate::native::card::Driver;
 use crate::native::firmware::Command;
@@ -17,13 +17,19 @@ use crate::native::list::NONE;
 use crate::native::table::{Kind, Object};
 
 /// log2 of the shortest send slot.
-pub(super) const MIN_SEND_STRIDE: u8 = 6;
+const MIN_SEND_STRIDE: u8 = CHUNK.ilog2() as u8;
 /// The slots of that size that the card may prefetch, and one more. They are never posted.
-const MAX_HEADROOM: u32 = (2048 >> MIN_SEND_STRIDE) + 1;
+const MAX_HEADROOM: u32 = (PREFETCH_WINDOW as u32 >> MIN_SEND_STRIDE) + 1;
 /// The size of a scatter entry.
-pub(super) const SGE_SIZE: u32 = 16;
+pub(super) const SGE_SIZE: u32 = size_of::<DataSegment>() as u32;
 /// The type of queue pair that each Linux driver defines for itself.
 const DRIVER_TYPE: u8 = 0xff;
+
+/// The rings of a queue pair that never sends. The card wants a send queue, so it has one slot.
+pub(super) fn silent_rings(buf_addr: u64, db_addr: u64) -> abi::CreateQp {
+    let log_sq_stride = MIN_SEND_STRIDE;
+    abi::CreateQp { buf_addr, db_addr, log_sq_stride, sq_no_prefetch: 1, ..Default::default() }
+}
 
 /// A send or a receive queue: log2 of its slots, and of a slot's bytes.
 #[derive(Clone, Copy, Debug)]
@@ -79,6 +85,7 @@ impl<P: Platform> Driver<'_, P> {
         limit(self.setup.caps.log_max_requester_reads())
     }
 
+    #[inline(never)]
     pub(super) fn create_qp(
         &mut self,
         file: u32,
@@ -105,9 +112,9 @@ impl<P: Platform> Driver<'_, P> {
         if request.is_srq != 0 && self.srq(file, request.srq_handle)?.domain != NONE {
             return Err(Errno::EINVAL.into());
         }
-        self.table.find(file, request.recv_cq_handle, Kind::Cq)?;
-        self.table.find(file, request.send_cq_handle, Kind::Cq)?;
-        self.table.find(file, request.pd_handle, Kind::Pd)?;
+        self.table.resolve(file, request.recv_cq_handle, Kind::Cq)?;
+        self.table.resolve(file, request.send_cq_handle, Kind::Cq)?;
+        self.table.resolve(file, request.pd_handle, Kind::Pd)?;
         self.insert_qp(file, transport, &request, rings)
     }
 
@@ -123,7 +130,7 @@ impl<P: Platform> Driver<'_, P> {
         if transport == QpType::RawPacket {
             let suits = |&handle: &u32| {
                 ControlSegment::suits_raw_blueflame(self.table.number(handle))
-                    && matches!(self.table.object(handle), Object::Free)
+                    && matches!(self.table.peek(handle), Object::Free)
             };
             qp_handle = self.table.handles(Kind::Qp).find(suits).unwrap_or(qp_handle);
         }
@@ -179,9 +186,9 @@ impl<P: Platform> Driver<'_, P> {
     }
 
     /// The QP that a command names, and its slot.
-    pub(super) fn qp(&self, file: u32, handle: u32) -> Result<(u32, Qp), Errno> {
+    pub(super) fn qp(&self, file: u32, handle: u32) -> Result<(u32, &Qp), Errno> {
         let handle = self.table.resolve(file, handle, Kind::Qp)?;
-        match self.table.object(handle) {
+        match self.table.peek(handle) {
             Object::Qp(qp) => Ok((handle, qp)),
             _ => Err(Errno::EINVAL),
         }

@@ -1,28 +1,30 @@
 //! Reading a queue pair: from the card's context back to verbs attributes.
 
 use uverbs::abi::{Access, QpDest, QpState, QueryQpReply};
-use uverbs::{Errno, Fault, LinkLayer};
+use uverbs::{Errno, Fault};
 
+use super::context::verbs_state;
 use super::qp::Qp;
 use super::transition::MIGRATION_STATES;
 use crate::hw::MASK_24;
 use crate::hw::command::Opcode;
-use crate::hw::qp::{self, Path, QpMailbox, RATE_OFFSET, RemoteAccess};
+use crate::hw::qp::{self, QpMailbox, RemoteAccess};
 use crate::native::Platform;
 use crate::native::card::Driver;
 use crate::native::firmware::Command;
 use crate::native::table::Object;
 
 impl<P: Platform> Driver<'_, P> {
+    #[inline(never)]
     pub(super) fn query_qp(&mut self, file: u32, handle: u32) -> Result<QueryQpReply, Fault> {
-        let (handle, qp) = self.qp(file, handle)?;
+        let (handle, &qp) = self.qp(file, handle)?;
         let (max_recv_wr, max_recv_sge) = qp.receive_capacity();
         let reply = QueryQpReply { max_recv_wr, max_recv_sge, ..QueryQpReply::default() };
         if qp.state == QpState::Reset {
             return Ok(reply);
         }
         let query = Command::new(Opcode::QueryQp, self.qp_number(handle, &qp));
-        let QpMailbox { context, .. } = self.query(query)?;
+        let context = self.query::<QpMailbox>(query)?.context;
         let card_state = qp::QpState::from_raw(context.state()).ok_or(Errno::EINVAL)?;
         let state = verbs_state(card_state);
         // Only here does the driver learn of a failed send, which the next transition starts from.
@@ -31,9 +33,9 @@ impl<P: Platform> Driver<'_, P> {
             self.table.replace(handle, Object::Qp(Qp { state, ..qp }));
         }
 
-        let [dest, alt_dest] = [context.path, context.alternate_path].map(|path| {
-            if qp.transport.is_connected() { self.dest(&path) } else { QpDest::default() }
-        });
+        let dest =
+            |path| if qp.transport.is_connected() { self.dest(path) } else { QpDest::default() };
+        let (dest, alt_dest) = (dest(&context.path), dest(&context.alternate_path));
         let rights = context.remote_access();
         let mut access = Access::empty();
         access.set(Access::REMOTE_READ, rights.contains(RemoteAccess::READ));
@@ -54,7 +56,7 @@ impl<P: Platform> Driver<'_, P> {
             cur_qp_state: state as u8,
             path_mtu: context.mtu(),
             path_mig_state: migration.unwrap_or(0) as u8,
-            sq_draining: (card_state == qp::QpState::SqDraining).into(),
+            sq_draining: (card_state == qp::QpState::SendQueueDraining).into(),
             max_rd_atomic: 1 << context.log_requester_reads(),
             max_dest_rd_atomic: 1 << context.log_responder_reads(),
             min_rnr_timer: context.min_rnr_timer(),
@@ -66,43 +68,5 @@ impl<P: Platform> Driver<'_, P> {
             alt_timeout: context.alternate_path.timeout(),
             ..reply
         })
-    }
-
-    fn dest(&self, path: &Path) -> QpDest {
-        let port_num = path.port_index() + 1;
-        let is_ethernet =
-            self.setup.ports.get(port_num).is_ok_and(|port| port.link == LinkLayer::Ethernet);
-        let local = QpDest {
-            port_num,
-            dlid: path.dlid.get(),
-            sl: path.service_level() >> u8::from(is_ethernet),
-            src_path_bits: path.source(),
-            static_rate: path.static_rate.saturating_sub(RATE_OFFSET),
-            ..QpDest::default()
-        };
-        if !path.has_grh() {
-            return local;
-        }
-        QpDest {
-            is_global: 1,
-            dgid: path.dgid,
-            sgid_index: path.gid_index,
-            hop_limit: path.hop_limit,
-            traffic_class: path.traffic_class(),
-            flow_label: path.flow_label(),
-            ..local
-        }
-    }
-}
-
-fn verbs_state(state: qp::QpState) -> QpState {
-    match state {
-        qp::QpState::Reset => QpState::Reset,
-        qp::QpState::Init => QpState::Init,
-        qp::QpState::Rtr => QpState::ReadyToReceive,
-        qp::QpState::Rts => QpState::ReadyToSend,
-        qp::QpState::SqDraining | qp::QpState::SqDrained => QpState::SendQueueDrained,
-        qp::QpState::SqError => QpState::SendQueueError,
-        qp::QpState::Error => QpState::Error,
     }
 }

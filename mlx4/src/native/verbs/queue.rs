@@ -1,5 +1,7 @@
 //! The memory of a queue: its ring and its doorbell record.
 
+use core::ops::Range;
+
 use uverbs::{Errno, Fault};
 
 use crate::native::Platform;
@@ -24,26 +26,28 @@ impl<P: Platform> Driver<'_, P> {
         card_writes: bool,
         record: Option<u64>,
     ) -> Result<QueueMemory, Fault> {
-        let Some(record) = record else {
-            let ring = self.translate(ring, len, 0, card_writes)?;
-            return Ok(QueueMemory { ring, record: None, record_address: 0 });
-        };
-        let size = size_of::<R>() as u64;
-        // The context has no room for the low bits, and the record must not straddle two pages.
-        if !record.is_multiple_of(size) {
-            return Err(Errno::EINVAL.into());
-        }
-        let bytes = dma::user_range(record, size)?;
+        let record = record.map(|address| record_bytes(address, size_of::<R>())).transpose()?;
+        self.pin_ring_and_record(ring, len, card_writes, record)
+    }
+
+    fn pin_ring_and_record(
+        &mut self,
+        ring: u64,
+        len: u64,
+        card_writes: bool,
+        record: Option<Range<usize>>,
+    ) -> Result<QueueMemory, Fault> {
         let ring = self.translate(ring, len, 0, card_writes)?;
-        // SAFETY: whoever sends a command answers for the memory that it names.
-        let record = unsafe { Pin::new(self.platform, bytes.clone(), false) };
-        // SAFETY: the card never learned of the ring.
-        let record = record.inspect_err(|_| unsafe { self.release(ring) })?;
-        Ok(QueueMemory {
-            ring,
-            record: Some(record),
-            record_address: record.bus_address(self.platform, bytes.start),
-        })
+        let mut memory = QueueMemory { ring, record: None, record_address: 0 };
+        if let Some(bytes) = record {
+            // SAFETY: whoever sends a command answers for the memory that it names.
+            let pin = unsafe { Pin::new(self.platform, bytes.clone(), false) };
+            // SAFETY: the card never learned of the ring.
+            let pin = pin.inspect_err(|_| unsafe { self.release(memory.ring) })?;
+            memory.record_address = pin.bus_address(self.platform, bytes.start);
+            memory.record = Some(pin);
+        }
+        Ok(memory)
     }
 
     /// # Safety
@@ -56,6 +60,12 @@ impl<P: Platform> Driver<'_, P> {
             self.release(memory.ring);
         }
     }
+}
+
+/// The context has no room for the low bits of a record's address, and it must not straddle pages.
+fn record_bytes(address: u64, size: usize) -> Result<Range<usize>, Errno> {
+    let size = Some(size as u64).filter(|&size| address.is_multiple_of(size));
+    dma::user_range(address, size.ok_or(Errno::EINVAL)?)
 }
 
 /// A limit that the card gives as a logarithm.

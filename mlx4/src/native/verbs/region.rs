@@ -5,11 +5,9 @@ use uverbs::command::QueryMrReply;
 use uverbs::{Errno, Fault};
 
 use crate::abi::RegionReply;
-use crate::hw::command::{NO_OUTPUT, Opcode};
-use crate::hw::mpt::{KeyFlags, Mpt, MptFlags, index_to_key};
+use crate::hw::mpt::{KeyFlags, Mpt, MptFlags};
 use crate::native::Platform;
 use crate::native::card::Driver;
-use crate::native::firmware::Command;
 use crate::native::table::{Kind, Object};
 use crate::native::translation::Translation;
 
@@ -41,6 +39,7 @@ impl Region {
 }
 
 impl<P: Platform> Driver<'_, P> {
+    #[inline(never)]
     pub(super) fn reg_mr(
         &mut self,
         file: u32,
@@ -48,7 +47,7 @@ impl<P: Platform> Driver<'_, P> {
     ) -> Result<(RegMrReply, RegionReply), Fault> {
         self.check_page_offsets(request.start, request.hca_va)?;
         let access = parse_access(request.access_flags)?;
-        self.table.find(file, request.pd_handle, Kind::Pd)?;
+        self.table.resolve(file, request.pd_handle, Kind::Pd)?;
         let mr_handle = self.table.vacancy(Kind::Region)?;
         let translation =
             self.translate(request.start, request.length, request.hca_va, access.writes())?;
@@ -62,6 +61,7 @@ impl<P: Platform> Driver<'_, P> {
     }
 
     /// The key stays, as under Linux. Unlike there, a failure leaves the region as it was.
+    #[inline(never)]
     pub(super) fn rereg_mr(
         &mut self,
         file: u32,
@@ -76,13 +76,13 @@ impl<P: Platform> Driver<'_, P> {
             self.check_page_offsets(request.start, request.hca_va)?;
         }
         let handle = request.mr_handle;
-        let old = self.region(file, handle)?;
+        let old = *self.region(file, handle)?;
         let mut new = old;
         if flags.contains(ReregFlags::ACCESS) {
             new.access = parse_access(request.access_flags)?;
         }
         if flags.contains(ReregFlags::PD) {
-            self.table.find(file, request.pd_handle, Kind::Pd)?;
+            self.table.resolve(file, request.pd_handle, Kind::Pd)?;
             new.pd = request.pd_handle;
         }
         if moves {
@@ -93,8 +93,8 @@ impl<P: Platform> Driver<'_, P> {
         }
 
         let outcome = self.swap_region(handle, &old, &new);
-        let (kept, dropped) = if outcome.is_ok() { (new, old) } else { (old, new) };
-        self.table.replace(handle, Object::Region(kept));
+        let (kept, dropped) = if outcome.is_ok() { (&new, &old) } else { (&old, &new) };
+        self.table.replace(handle, Object::Region(*kept));
         if moves {
             // SAFETY: the card's entry refers to the other translation, or the card was reset.
             unsafe { self.release(dropped.translation) };
@@ -104,29 +104,15 @@ impl<P: Platform> Driver<'_, P> {
     }
 
     pub(super) fn query_mr(&self, file: u32, handle: u32) -> Result<QueryMrReply, Errno> {
-        let (paging, key) = (self.region(file, handle)?.translation.paging, self.key(handle));
+        let (paging, key) = (&self.region(file, handle)?.translation.paging, self.key(handle));
         Ok(QueryMrReply { lkey: key, rkey: key, length: paging.len as u64, iova: paging.iova })
     }
 
-    fn region(&self, file: u32, handle: u32) -> Result<Region, Errno> {
-        match self.table.find(file, handle, Kind::Region)? {
+    fn region(&self, file: u32, handle: u32) -> Result<&Region, Errno> {
+        match self.table.peek(self.table.resolve(file, handle, Kind::Region)?) {
             Object::Region(region) => Ok(region),
             _ => Err(Errno::EINVAL),
         }
-    }
-
-    /// The index of the MPT entry, and above it a tag that changes with each use of the entry.
-    pub(super) fn key(&self, handle: u32) -> u32 {
-        index_to_key(self.tagged_index(handle))
-    }
-
-    pub(super) fn disable_region(&mut self, handle: u32) -> Result<(), Fault> {
-        self.run(Command::new(Opcode::Hw2SwMpt, self.table.number(handle)).variant(NO_OUTPUT))
-    }
-
-    pub(super) fn tagged_index(&self, handle: u32) -> u32 {
-        self.table.generation(handle) << self.setup.plan.mpts.log_entries
-            | self.table.number(handle)
     }
 
     fn swap_region(&mut self, handle: u32, old: &Region, new: &Region) -> Result<(), Fault> {
@@ -156,7 +142,7 @@ impl<P: Platform> Driver<'_, P> {
         mpt.set_flags(MptFlags::REGION | MptFlags::MIO | MptFlags::LOCAL_READ | rights);
         mpt.set_status(Mpt::SOFTWARE_OWNED);
         mpt.set_key_flags(KeyFlags::INVALIDATE | KeyFlags::REMOTE_INVALIDATE);
-        self.hand_over(handle, region.pd, mpt)
+        self.enable_mpt(handle, region.pd, &mut mpt)
     }
 }
 

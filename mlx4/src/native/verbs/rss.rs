@@ -1,59 +1,29 @@
-//! Receive work queues, their indirection tables, and the QPs that spread frames over a table.
+//! Indirection tables, and the QPs that spread frames over one.
 //!
-//! The card has no table: it adds the low bits of the hash to the number of a first QP. So a work
-//! queue is a QP with a number from an aligned block, and a table only names such a block. A work
-//! queue has no port of its own, so the card has it only while a spreading QP uses it.
-
-use core::ops::Range;
+//! The card has no table: it adds the low bits of the hash to the number of a first QP. So a table
+//! only names a block of work queues.
 
 use uverbs::abi::{
-    self as verbs, CreateQp, CreateQpEx, CreateQpExReply, CreateQpReply, CreateTable,
-    CreateTableReply, CreateWq, CreateWqReply, ModifyQp, ModifyWq, QpAttrMask as Mask, QpState,
+    self as verbs, CreateQpEx, CreateQpExReply, CreateQpReply, CreateTable, CreateTableReply,
+    ModifyQp, QpAttrMask as Mask, QpState,
 };
-use uverbs::{Errno, Fault, LinkLayer, QpType};
+use uverbs::{Errno, Fault, LinkLayer};
 use zerocopy::FromBytes;
 
-use super::qp::{MIN_SEND_STRIDE, Qp};
+use super::qp::Qp;
+use super::wq::Block;
 use crate::abi::{self, CreateQpRss};
 use crate::ethernet::Hashed;
 use crate::hw::caps::Features;
-use crate::hw::command::Opcode;
-use crate::hw::qp::{QpContext, QpMailbox};
 use crate::hw::steering::{RssContext, RssFields};
 use crate::native::Platform;
 use crate::native::card::Driver;
-use crate::native::firmware::Command;
 use crate::native::table::{Kind, Object};
 
 const IPV4: u64 = Hashed::IPV4.bits();
 const IPV6: u64 = Hashed::IPV6.bits();
 const TCP: u64 = Hashed::TCP.bits();
 const UDP: u64 = Hashed::UDP.bits();
-
-#[derive(Clone, Copy, Debug)]
-pub(in crate::native) struct Wq {
-    pub(in crate::native) qp: Qp,
-    /// The handles that its block keeps for the same file.
-    block: Block,
-    /// Whether the file's next work queue follows this one.
-    is_newest: bool,
-    is_ready: bool,
-    /// The spreading QPs that have left reset.
-    users: u32,
-}
-
-/// Work queues with consecutive handles.
-#[derive(Clone, Copy, Debug)]
-pub(in crate::native) struct Block {
-    pub(in crate::native) first: u32,
-    log_size: u8,
-}
-
-impl Block {
-    pub(in crate::native) fn handles(self) -> Range<u32> {
-        self.first..self.first.saturating_add(1 << self.log_size)
-    }
-}
 
 #[derive(Clone, Copy, Debug)]
 pub(in crate::native) struct Spreader {
@@ -67,7 +37,7 @@ pub(in crate::native) struct Spreader {
 
 impl<P: Platform> Driver<'_, P> {
     /// The most entries of a table, or 0 if the card cannot spread frames.
-    fn max_table_size(&self) -> u32 {
+    pub(super) fn max_table_size(&self) -> u32 {
         let (caps, queues) = (&self.setup.caps, self.setup.profile.work_queues);
         let log = queues
             .checked_ilog2()
@@ -99,136 +69,6 @@ impl<P: Platform> Driver<'_, P> {
         }
     }
 
-    pub(super) fn create_wq(
-        &mut self,
-        file: u32,
-        request: &CreateWq,
-        rings: &abi::CreateWq,
-    ) -> Result<CreateWqReply, Fault> {
-        let is_known = request.wq_type == verbs::WQT_RQ
-            && request.comp_mask | request.create_flags | rings.comp_mask == 0;
-        if !is_known || self.max_table_size().unbounded_shr(rings.log_range_size.into()) == 0 {
-            return Err(Errno::EOPNOTSUPP.into());
-        }
-        self.table.find(file, request.pd_handle, Kind::Pd)?;
-        self.table.find(file, request.cq_handle, Kind::Cq)?;
-        let (wq_handle, block) = self.next_wq(file, rings.log_range_size)?;
-        let as_qp = CreateQp {
-            pd_handle: request.pd_handle,
-            send_cq_handle: request.cq_handle,
-            recv_cq_handle: request.cq_handle,
-            max_recv_wr: request.max_wr,
-            max_recv_sge: request.max_sge,
-            ..CreateQp::default()
-        };
-        // The card wants a send queue, so there is one of one slot.
-        let (buf_addr, db_addr) = (rings.buf_addr, rings.db_addr);
-        let rings = abi::CreateQp {
-            buf_addr,
-            db_addr,
-            log_sq_stride: MIN_SEND_STRIDE,
-            sq_no_prefetch: 1,
-            ..Default::default()
-        };
-        let qp = self.new_qp(QpType::RawPacket, &as_qp, &rings)?;
-        if wq_handle != block.first {
-            self.change_wq(wq_handle - 1, |wq| wq.is_newest = false);
-        }
-        let is_newest = block.handles().contains(&(wq_handle + 1));
-        self.table.insert(
-            file,
-            wq_handle,
-            Object::Wq(Wq { qp, block, is_newest, is_ready: false, users: 0 }),
-        );
-        let ((max_wr, max_sge), wqn) = (qp.receive_capacity(), self.table.number(wq_handle));
-        let response_length = size_of::<CreateWqReply>() as u32;
-        Ok(CreateWqReply { comp_mask: 0, response_length, wq_handle, max_wr, max_sge, wqn })
-    }
-
-    /// As under Linux, a file fills its last block before it starts another.
-    fn next_wq(&self, file: u32, log_size: u8) -> Result<(u32, Block), Fault> {
-        let handles = self.table.handles(Kind::Wq);
-        let live = handles.clone().filter_map(|handle| Some((handle, self.wq(handle).ok()?)));
-        if let Some((handle, wq)) =
-            live.clone().find(|(handle, wq)| wq.is_newest && self.table.owner(*handle) == file)
-        {
-            return if log_size == 0 {
-                Ok((handle + 1, wq.block))
-            } else {
-                Err(Errno::EINVAL.into())
-            };
-        }
-        let base = self.table.number(handles.start).wrapping_sub(handles.start);
-        let aligned = |handle: u32| {
-            handle + (base.wrapping_add(handle).wrapping_neg() & ((1 << log_size) - 1))
-        };
-        let mut block = Block { first: aligned(handles.start), log_size };
-        // Blocks come in order, so one pass finds the first gap.
-        for taken in live.map(|(_, wq)| wq.block.handles()) {
-            if taken.start < block.handles().end && block.first < taken.end {
-                block.first = aligned(taken.end);
-            }
-        }
-        let fits = block.handles().end <= handles.end;
-        fits.then_some((block.first, block))
-            .ok_or(Fault::advising(Errno::ENOMEM, "raise Profile::work_queues"))
-    }
-
-    pub(super) fn modify_wq(&mut self, file: u32, request: &ModifyWq) -> Result<(), Fault> {
-        let handle = self.table.resolve(file, request.wq_handle, Kind::Wq)?;
-        let is_ready = match (request.attr_mask, request.wq_state) {
-            (verbs::WQ_ATTR_STATE, verbs::WQS_RDY) => true,
-            (verbs::WQ_ATTR_STATE, verbs::WQS_RESET) => false,
-            _ => return Err(Errno::EOPNOTSUPP.into()),
-        };
-        self.settle_wq(handle, Wq { is_ready, ..self.wq(handle)? })
-    }
-
-    /// Gives the card a work queue or takes it back, as `wq` calls for, and then records `wq`.
-    fn settle_wq(&mut self, handle: u32, mut wq: Wq) -> Result<(), Fault> {
-        if !wq.is_ready || wq.users == 0 {
-            self.reset_qp(handle, &wq.qp)?;
-            wq.qp.state = QpState::Reset;
-        } else if wq.qp.state != QpState::ReadyToReceive {
-            if wq.qp.state == QpState::Reset {
-                self.advance(handle, Qp { state: QpState::Init, ..wq.qp }, None)?;
-                self.change_wq(handle, |old| old.qp = Qp { state: QpState::Init, ..wq.qp });
-            }
-            wq.qp.state = QpState::ReadyToReceive;
-            self.advance(handle, wq.qp, None)?;
-        }
-        self.table.replace(handle, Object::Wq(wq));
-        Ok(())
-    }
-
-    /// Takes a work queue or a spreading QP one step towards receiving, to `qp.state`.
-    fn advance(&mut self, handle: u32, qp: Qp, rss: Option<&RssContext>) -> Result<(), Fault> {
-        let opcode =
-            if qp.state == QpState::Init { Opcode::Rst2InitQp } else { Opcode::Init2RtrQp };
-        let context = self.identity(self.table.owner(handle), handle, &qp, opcode);
-        let mut mailbox = QpMailbox { context, ..QpMailbox::ZERO };
-        mailbox.context.set_migration_state(QpContext::MIGRATED);
-        if opcode == Opcode::Init2RtrQp {
-            self.set_own_port(&mut mailbox.context.path, &qp)?;
-        }
-        if let Some(rss) = rss {
-            mailbox.context.record_address = 0.into();
-            mailbox.context.set_rss(rss);
-        }
-        self.run(Command::new(opcode, self.table.number(handle)).mailbox(&mailbox))
-    }
-
-    fn wq(&self, handle: u32) -> Result<Wq, Errno> {
-        if let Object::Wq(wq) = self.table.object(handle) { Ok(wq) } else { Err(Errno::EINVAL) }
-    }
-
-    fn change_wq(&mut self, handle: u32, change: impl FnOnce(&mut Wq)) {
-        if let Ok(mut wq) = self.wq(handle) {
-            change(&mut wq);
-            self.table.replace(handle, Object::Wq(wq));
-        }
-    }
-
     pub(super) fn create_table(
         &mut self,
         file: u32,
@@ -250,7 +90,7 @@ impl<P: Platform> Driver<'_, P> {
             }
         }
         let ind_tbl_handle = self.table.vacancy(Kind::Extra)?;
-        self.table.insert(file, ind_tbl_handle, Object::Table(block));
+        self.table.insert(file, ind_tbl_handle, Object::RssTable(block));
         let response_length = size_of::<CreateTableReply>() as u32;
         Ok(CreateTableReply { response_length, ind_tbl_handle, ..CreateTableReply::default() })
     }
@@ -266,8 +106,8 @@ impl<P: Platform> Driver<'_, P> {
             && request.create_flags | request.max_send_wr | request.max_recv_wr == 0;
         let fields = self.hashed_fields(hash).filter(|_| only_spreads).ok_or(Errno::EOPNOTSUPP)?;
         let (pd, table) = (request.pd_handle, request.rwq_ind_tbl_handle);
-        self.table.find(file, pd, Kind::Pd)?;
-        let Object::Table(block) = self.table.find(file, table, Kind::Table)? else {
+        self.table.resolve(file, pd, Kind::Pd)?;
+        let Object::RssTable(block) = self.table.find(file, table, Kind::RssTable)? else {
             return Err(Errno::EINVAL.into());
         };
         let first = self.table.number(block.first);
@@ -331,26 +171,17 @@ impl<P: Platform> Driver<'_, P> {
             (QpState::Init, RECEIVE) => (QpState::ReadyToReceive, old.port, Mask::STATE),
             _ => return Err(Errno::EOPNOTSUPP.into()),
         };
-        let mut queues = old.block.handles().filter_map(|handle| self.wq(handle).ok());
-        let has_other_port = queues.any(|wq| wq.users != 0 && wq.qp.port != port);
         if request.attr_mask != mask.bits()
-            || has_other_port
             || self.setup.ports.get(port)?.link != LinkLayer::Ethernet
         {
             return Err(Errno::EINVAL.into());
         }
         // It borrows the first queue's completion queue and memory, and uses neither.
         let qp = Qp { pd: old.pd, receive: None, state, port, ..self.wq(old.block.first)?.qp };
-        let mut used = old.block.first..old.block.first;
-        let mut start = || {
-            for handle in old.block.handles().filter(|_| state == QpState::Init) {
-                let wq = self.wq(handle)?;
-                self.settle_wq(handle, Wq { users: wq.users + 1, qp: Qp { port, ..wq.qp }, ..wq })?;
-                used.end += 1;
-            }
-            self.advance(request.qp_handle, qp, Some(&old.rss))
-        };
-        start().inspect_err(|_| self.stop_using(used))?;
+        let queues = if state == QpState::Init { old.block.handles() } else { 0..0 };
+        self.start_using(queues.clone(), port)?;
+        self.advance(request.qp_handle, qp, Some(&old.rss))
+            .inspect_err(|_| self.stop_using(queues))?;
         self.table.replace(request.qp_handle, Object::Spreader(Spreader { state, port, ..old }));
         Ok(())
     }
@@ -362,13 +193,5 @@ impl<P: Platform> Driver<'_, P> {
         self.reset_qp(handle, &Qp { state: spreader.state, ..self.wq(spreader.block.first)?.qp })?;
         self.stop_using(spreader.block.handles());
         Ok(())
-    }
-
-    fn stop_using(&mut self, queues: Range<u32>) {
-        for handle in queues {
-            self.change_wq(handle, |wq| wq.users -= 1);
-            // No frame reaches a queue that this leaves on the card, and its own end tries again.
-            let _ = self.wq(handle).map(|wq| self.settle_wq(handle, wq));
-        }
     }
 }

@@ -60,13 +60,13 @@ impl<P: Platform> Driver<'_, P> {
                 let domain = self.table.resolve(file, request.xrcd_handle, Kind::Domain);
                 context.xrcd =
                     (self.domain_number(domain.map_err(|_| Errno::EINVAL)?) as u16).into();
-                self.table.find(file, request.cq_handle, Kind::Cq)?;
+                self.table.resolve(file, request.cq_handle, Kind::Cq)?;
                 context.cqn = self.table.number(request.cq_handle).into();
                 (request.cq_handle, request.xrcd_handle)
             }
             _ => return Err(Errno::EOPNOTSUPP.into()),
         };
-        self.table.find(file, pd, Kind::Pd)?;
+        self.table.resolve(file, pd, Kind::Pd)?;
         if max_wr > self.max_srq_receives() || max_sge > self.max_srq_sges() {
             return Err(Errno::EINVAL.into());
         }
@@ -117,8 +117,8 @@ impl<P: Platform> Driver<'_, P> {
     }
 
     pub(super) fn query_srq(&mut self, file: u32, handle: u32) -> Result<QuerySrqReply, Fault> {
-        let Srq { max_wr, max_sge, .. } = self.srq(file, handle)?;
-        let context: SrqContext =
+        let &Srq { max_wr, max_sge, .. } = self.srq(file, handle)?;
+        let context: &SrqContext =
             self.query(Command::new(Opcode::QuerySrq, self.table.number(handle)))?;
         Ok(QuerySrqReply { max_wr, max_sge, srq_limit: context.limit.get().into(), reserved: 0 })
     }
@@ -127,8 +127,8 @@ impl<P: Platform> Driver<'_, P> {
         self.run(Command::new(Opcode::Hw2SwSrq, self.table.number(handle)).variant(NO_OUTPUT))
     }
 
-    pub(super) fn srq(&self, file: u32, handle: u32) -> Result<Srq, Errno> {
-        match self.table.find(file, handle, Kind::Srq)? {
+    pub(super) fn srq(&self, file: u32, handle: u32) -> Result<&Srq, Errno> {
+        match self.table.peek(self.table.resolve(file, handle, Kind::Srq)?) {
             Object::Srq(srq) => Ok(srq),
             _ => Err(Errno::EINVAL),
         }

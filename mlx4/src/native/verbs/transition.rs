@@ -1,33 +1,21 @@
 //! Changing a queue pair: from verbs attributes to the card's context.
 
-use uverbs::abi::{Access, ModifyQp, QpAttrMask as Mask, QpDest, QpState};
-use uverbs::{Errno, Fault, LinkLayer, Mtu, QpType};
+use uverbs::abi::{Access, ModifyQp, QpAttrMask as Mask, QpState};
+use uverbs::{Errno, Fault, LinkLayer, Mtu};
 use zerocopy::TryFromBytes;
 
 use super::qp::Qp;
 use crate::hw::MASK_24;
 use crate::hw::command::Opcode;
 use crate::hw::qp::{
-    self, NOTIFY_DRAINED, OptionalParameters as Optional, Path, QpContext, QpMailbox, RATE_OFFSET,
-    RemoteAccess, Service,
+    NOTIFY_DRAINED, OptionalParameters as Optional, QpContext, QpMailbox, RemoteAccess,
 };
 use crate::native::Platform;
 use crate::native::card::Driver;
 use crate::native::firmware::Command;
 use crate::native::icm::LOG_RESPONDER_READS;
-use crate::native::list::NONE;
 use crate::native::table::Object;
 
-/// Linux asks for an ACK every 256 packets.
-const LOG_ACK_FREQUENCY: u8 = 8;
-/// The context counts strides from 16 bytes.
-const LOG_STRIDE_UNIT: u8 = 4;
-/// What Linux gives a UD QP. The port's MTU is what limits a datagram.
-const LOG_MAX_DATAGRAM: u8 = 13;
-/// The MTU code and log2 of the longest message, for a QP that sends whole frames.
-const NO_LIMITS: (u8, u8) = (7, 31);
-/// The verbs rate of 2.5 Gb/s.
-const SLOWEST_RATE: u8 = 2;
 /// The card's migration states, in the order of the verbs ones: migrated, rearm, armed.
 pub(super) const MIGRATION_STATES: [u8; 3] = [QpContext::MIGRATED, 1, 0];
 
@@ -74,6 +62,7 @@ impl Change<'_> {
 }
 
 impl<P: Platform> Driver<'_, P> {
+    #[inline(never)]
     pub(super) fn modify_qp(&mut self, file: u32, request: &ModifyQp) -> Result<(), Fault> {
         let change =
             Change { request, mask: Mask::from_bits(request.attr_mask).ok_or(Errno::EOPNOTSUPP)? };
@@ -86,21 +75,20 @@ impl<P: Platform> Driver<'_, P> {
         // A new path takes a drained QP to that path's port.
         let path_port =
             change.given(Mask::AV, request.dest.port_num).filter(|_| opcode == Opcode::Sqd2SqdQp);
-        let access = Access::from_bits_retain(request.qp_access_flags);
-        let qp = Qp {
-            state,
-            port: change.given(Mask::PORT, request.port_num).or(path_port).unwrap_or(old.port),
-            access: change.given(Mask::ACCESS_FLAGS, access).unwrap_or(old.access),
-            responder_reads: (change.given(Mask::MAX_DEST_RD_ATOMIC, request.max_dest_rd_atomic))
-                .unwrap_or(old.responder_reads),
-            ..old
-        };
-
+        let mut qp = *old;
         if opcode == Opcode::ToResetQp {
-            self.reset_qp(handle, &old)?;
-        } else {
-            let mut mailbox =
-                QpMailbox { context: self.identity(file, handle, &qp, opcode), ..QpMailbox::ZERO };
+            self.reset_qp(handle, &qp)?;
+        }
+        let access = Access::from_bits_retain(request.qp_access_flags);
+        let responder_reads = change.given(Mask::MAX_DEST_RD_ATOMIC, request.max_dest_rd_atomic);
+        qp.state = state;
+        qp.port = change.given(Mask::PORT, request.port_num).or(path_port).unwrap_or(qp.port);
+        qp.access = change.given(Mask::ACCESS_FLAGS, access).unwrap_or(qp.access);
+        qp.responder_reads = responder_reads.unwrap_or(qp.responder_reads);
+
+        if opcode != Opcode::ToResetQp {
+            let mut mailbox = QpMailbox::ZERO;
+            self.describe_qp(&mut mailbox.context, file, handle, &qp, opcode);
             let named = OPTIONAL.iter().filter(|(attribute, _)| change.mask.contains(*attribute));
             let mut optional: Optional = named.map(|&(_, parameter)| parameter).collect();
             self.set_paths(&mut mailbox.context, &qp, &change)?;
@@ -121,74 +109,11 @@ impl<P: Platform> Driver<'_, P> {
         Ok(())
     }
 
-    /// The part of the context that creation settled.
-    pub(super) fn identity(&self, file: u32, handle: u32, qp: &Qp, opcode: Opcode) -> QpContext {
-        let number = |handle| self.table.number(handle).into();
-        let mut context = QpContext {
-            pd: number(qp.pd),
-            uar: number(file),
-            local_qpn: self.qp_number(handle, qp).into(),
-            send_cqn: number(qp.send_cq),
-            receive_cqn: number(qp.receive_cq),
-            ..QpContext::ZERO
-        };
-        context.set_state(card_state(qp.state) as u8);
-        context.set_service(service(qp.transport) as u8);
-        context.set_log_sq_size(qp.send.log_slots);
-        context.set_log_sq_stride(qp.send.log_stride - LOG_STRIDE_UNIT);
-        if let Some(receive) = qp.receive {
-            context.set_log_rq_size(receive.log_slots);
-            context.set_log_rq_stride(receive.log_stride - LOG_STRIDE_UNIT);
-        }
-        if qp.srq != NONE {
-            context.set_has_srq(true);
-            context.set_srqn(self.table.number(qp.srq));
-            context.set_no_credits(true);
-        }
-        let (mtu, log_max_message) = match qp.transport {
-            QpType::Datagram => (Mtu::Bytes4096 as u8, LOG_MAX_DATAGRAM),
-            QpType::RawPacket => NO_LIMITS,
-            _ => (0, 0),
-        };
-        context.set_mtu(mtu);
-        context.set_log_max_message(log_max_message);
-        context.path.set_is_ethernet(qp.transport == QpType::RawPacket);
-        context.set_inline_receive(qp.inline_receive);
-        context.set_fast_register(self.can_fast_register());
-        context.set_log_ack_frequency(LOG_ACK_FREQUENCY);
-        if opcode == Opcode::Rst2InitQp {
-            if qp.transport == QpType::XrcReceive {
-                context.xrcd = self.domain_number(qp.pd).into();
-            }
-            context.set_keep_vlan(qp.transport == QpType::RawPacket);
-            context.set_no_prefetch(qp.no_prefetch);
-            context.pages = qp.memory.ring.buffer_pages();
-            context.record_address = qp.memory.record_address.into();
-        }
-        context
-    }
-
-    /// With no connection, a path names only the port. Returns what the card must be told to take.
-    pub(super) fn set_own_port(&self, path: &mut Path, qp: &Qp) -> Result<Optional, Errno> {
-        let port = self.setup.ports.get(qp.port)?;
-        path.schedule_queue = Path::DEFAULT_SCHEDULE;
-        path.set_port_index(port.number - 1);
-        match (qp.transport, port.link) {
-            (QpType::RawPacket, LinkLayer::InfiniBand) => Err(Errno::EINVAL),
-            (QpType::Datagram, LinkLayer::Ethernet) => {
-                path.set_is_ethernet(true);
-                path.set_has_grh(true);
-                Ok(Optional::PRIMARY_PATH)
-            }
-            _ => Ok(Optional::empty()),
-        }
-    }
-
     /// Where packets go.
     fn set_paths(&self, context: &mut QpContext, qp: &Qp, change: &Change) -> Result<(), Fault> {
         let request = change.request;
         if let Some(dest) = change.given(Mask::AV, &request.dest) {
-            context.path = self.path(dest, qp.port)?;
+            self.set_path(&mut context.path, dest, qp.port)?;
         }
         context.path.pkey_index =
             self.pkey_index(qp.port, change.field(Mask::PKEY_INDEX, request.pkey_index))?;
@@ -197,7 +122,7 @@ impl<P: Platform> Driver<'_, P> {
             if self.setup.ports.get(qp.port)?.link == LinkLayer::Ethernet {
                 return Err(Fault::advising(Errno::EOPNOTSUPP, "RoCE has no alternate paths"));
             }
-            context.alternate_path = self.path(dest, request.alt_port_num)?;
+            self.set_path(&mut context.alternate_path, dest, request.alt_port_num)?;
             context.alternate_path.pkey_index =
                 self.pkey_index(request.alt_port_num, request.alt_pkey_index)?;
             context.alternate_path.set_timeout(request.alt_timeout);
@@ -236,62 +161,6 @@ impl<P: Platform> Driver<'_, P> {
         }
         Ok(())
     }
-
-    fn pkey_index(&self, port: u8, index: u16) -> Result<u8, Errno> {
-        let pkeys = self.setup.ports.get(port)?.pkeys;
-        u8::try_from(index).ok().filter(|_| index < pkeys).ok_or(Errno::EINVAL)
-    }
-
-    fn path(&self, dest: &QpDest, port: u8) -> Result<Path, Fault> {
-        let port = self.setup.ports.get(port)?;
-        let is_global = dest.is_global != 0;
-        if dest.port_num != port.number || is_global && u16::from(dest.sgid_index) >= port.gids {
-            return Err(Errno::EINVAL.into());
-        }
-        let mut path = Path {
-            dlid: dest.dlid.into(),
-            static_rate: self.static_rate(dest.static_rate),
-            schedule_queue: Path::DEFAULT_SCHEDULE,
-            ..Path::ZERO
-        };
-        path.set_port_index(port.number - 1);
-        path.set_service_level(dest.sl);
-        path.set_source(dest.src_path_bits);
-        if is_global {
-            path.set_has_grh(true);
-            (path.dgid, path.gid_index, path.hop_limit) =
-                (dest.dgid, dest.sgid_index, dest.hop_limit);
-            path.set_traffic_class(dest.traffic_class);
-            path.set_flow_label(dest.flow_label);
-        }
-        match port.link {
-            LinkLayer::InfiniBand => {}
-            LinkLayer::Ethernet if is_global => self.setup.roce.complete_path(port, &mut path)?,
-            LinkLayer::Ethernet => return Err(Errno::EINVAL.into()),
-        }
-        Ok(path)
-    }
-
-    /// The nearest code at or below the rate that the card has. 0 is the port's own rate.
-    fn static_rate(&self, rate: u8) -> u8 {
-        if rate == 0 {
-            return 0;
-        }
-        let (wanted, slowest) = (rate.saturating_add(RATE_OFFSET), SLOWEST_RATE + RATE_OFFSET);
-        let supported = self.setup.caps.static_rates.get();
-        let is_supported = |code: &u8| supported.unbounded_shr((*code).into()) & 1 != 0;
-        (slowest..=wanted).rev().find(is_supported).unwrap_or(slowest.min(wanted))
-    }
-}
-
-fn service(transport: QpType) -> Service {
-    match transport {
-        QpType::Reliable => Service::Rc,
-        QpType::Unreliable => Service::Uc,
-        QpType::Datagram => Service::Ud,
-        QpType::RawPacket => Service::Raw,
-        QpType::XrcSend | QpType::XrcReceive => Service::Xrc,
-    }
 }
 
 /// The command for a transition that is allowed.
@@ -309,18 +178,6 @@ fn opcode(from: QpState, to: QpState) -> Opcode {
         (_, ReadyToSend) => Opcode::Rts2RtsQp,
         (ReadyToSend, SendQueueDrained) => Opcode::Rts2SqdQp,
         (_, SendQueueDrained) => Opcode::Sqd2SqdQp,
-    }
-}
-
-fn card_state(state: QpState) -> qp::QpState {
-    match state {
-        QpState::Reset => qp::QpState::Reset,
-        QpState::Init => qp::QpState::Init,
-        QpState::ReadyToReceive => qp::QpState::Rtr,
-        QpState::ReadyToSend => qp::QpState::Rts,
-        QpState::SendQueueDrained => qp::QpState::SqDrained,
-        QpState::SendQueueError => qp::QpState::SqError,
-        QpState::Error => qp::QpState::Error,
     }
 }
 

@@ -7,7 +7,7 @@ use uverbs::abi::{self as verbs, CreateCqEx, CreateQp, CreateQpReply, OpenQp, Op
 use uverbs::sys::PageRequest;
 use uverbs::{Errno, Fault, QpType};
 
-use super::qp::Qp;
+use super::qp::silent_rings;
 use crate::abi;
 use crate::hw::caps::Features;
 use crate::hw::qp::XRC_QPN;
@@ -45,11 +45,12 @@ impl<P: Platform> Driver<'_, P> {
         u32::from(self.setup.caps.reserved_xrcds()) + 1 + self.table.number(domain)
     }
 
+    #[inline(never)]
     pub(super) fn open_xrcd(&mut self, file: u32, request: &OpenXrcd) -> Result<u32, Fault> {
         let is_shared = request.fd != PRIVATE;
         let existing = self.table.handles(Kind::Pd).find(|&handle| {
             is_shared
-                && matches!(self.table.object(handle), Object::Domain(it) if it.name == request.fd)
+                && matches!(self.table.peek(handle), Object::Domain(it) if it.name == request.fd)
         });
         let handle = self.table.vacancy(Kind::Extra)?;
         let target = match existing {
@@ -95,12 +96,7 @@ impl<P: Platform> Driver<'_, P> {
     ) -> Result<CreateQpReply, Fault> {
         let (pd, Domain { cq, unused_ring, .. }) = self.domain(file, request.pd_handle)?;
         self.table.vacancy(Kind::Extra)?;
-        let rings = abi::CreateQp {
-            buf_addr: unused_ring,
-            log_sq_stride: super::qp::MIN_SEND_STRIDE,
-            sq_no_prefetch: 1,
-            ..abi::CreateQp::default()
-        };
+        let rings = silent_rings(unused_ring, 0);
         let bare = CreateQp {
             pd_handle: pd,
             send_cq_handle: cq,
@@ -115,8 +111,7 @@ impl<P: Platform> Driver<'_, P> {
     pub(super) fn open_qp(&mut self, file: u32, request: &OpenQp) -> Result<CreateQpReply, Fault> {
         let (domain, _) = self.domain(file, request.pd_handle)?;
         let target = self.table.handle(Kind::Qp, request.qpn ^ XRC_QPN);
-        let is_in_domain =
-            matches!(self.table.object(target), Object::Qp(Qp { pd, .. }) if pd == domain);
+        let is_in_domain = matches!(self.table.peek(target), Object::Qp(qp) if qp.pd == domain);
         if request.qp_type != verbs::QPT_XRC_TGT || !is_in_domain {
             return Err(Errno::EINVAL.into());
         }

@@ -35,8 +35,7 @@ pub use self::address::PciAddress;
 use self::iommu::{Iommu, MAX_ALIGNMENT};
 use super::bars::{BARS, Bars};
 use super::{BarRange, BusRun, DmaRange, Platform};
-
-const CLASS_CODE: u8 = 0x08;
+use crate::hw::pci::CLASS;
 
 /// A card that this process owns through VFIO.
 pub struct Vfio {
@@ -85,7 +84,7 @@ unsafe impl Platform for Vfio {
             if read == Ok(word.len()) { u32::from_le_bytes(word) } else { u32::MAX }
         };
         // VFIO answers for some words itself, even while the card is silent, but not for this one.
-        if read(CLASS_CODE) == u32::MAX { u32::MAX } else { read(offset) }
+        if read(CLASS) == u32::MAX { u32::MAX } else { read(offset) }
     }
 
     unsafe fn write_config(&self, offset: u8, value: u32) {

@@ -8,9 +8,9 @@ use uverbs::sys::Mmio;
 use uverbs::{Error, Fault};
 use x86_64::VirtAddr;
 
-use crate::native::BarRange;
 use crate::native::bars::{BARS, Bars};
 use crate::native::pci::identify;
+use crate::native::{BarRange, failed_to};
 
 const DEVICES_PER_BUS: u8 = 32;
 
@@ -27,7 +27,7 @@ pub fn find_cards(
 fn check_identity(config: &impl ConfigRegionAccess, address: PciAddress) -> Result<(), Error> {
     let (vendor, device) = PciHeader::new(address).id(config);
     let known = identify(u32::from(device) << 16 | u32::from(vendor));
-    known.map(drop).map_err(|fault| Error::System { action: "take the PCI function", fault })
+    known.map(drop).map_err(failed_to("take the PCI function"))
 }
 
 /// A card's configuration space and BARs.

@@ -2,14 +2,15 @@
 
 mod queues;
 
+use mlx4::LinkLayer;
 use mlx4::hw::command::{Opcode, Status};
 use mlx4::hw::eq::{EqContext, EqState, Eqe, EventType};
 use mlx4::hw::icm::{BufferPages, InitHca, MapEntry, PAGE_SIZE, TableBase};
 use mlx4::hw::mpt::{Mpt, MptFlags, Mtt, index_to_key};
-use mlx4::hw::port::{SET_INFINIBAND, SetInfinibandPort};
+use mlx4::hw::port::{SET_INFINIBAND, SetInfiniBandPort};
 use mlx4::hw::registers::{HCR, Hcr, REGISTER_BAR};
 use mlx4::hw::wqe::DataSegment;
-use mlx4_sim::{Card, Config, DmaFault, Execution, Fabric, Host, Link, Violation};
+use mlx4_sim::{Card, Config, DmaFault, Execution, Fabric, Host, Violation};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub(crate) use self::queues::{Qp, UAR};
@@ -157,8 +158,8 @@ impl Rig {
         let mut eq = EqContext { log_size: EQ_ENTRIES.ilog2() as u8, pages, ..EqContext::ZERO };
         eq.set_state(EqState::Fired as u8);
         self.send(Opcode::Sw2HwEq, 0, EQN, &eq).unwrap();
-        if link == Link::Infiniband {
-            self.send(Opcode::SetPort, SET_INFINIBAND, 1, &SetInfinibandPort::ZERO).unwrap();
+        if link == LinkLayer::InfiniBand {
+            self.send(Opcode::SetPort, SET_INFINIBAND, 1, &SetInfiniBandPort::ZERO).unwrap();
         }
         self.command(Opcode::InitPort, 0, 1, 0).unwrap();
         self.command(Opcode::MapEq, 0, EQN, u64::MAX).unwrap();

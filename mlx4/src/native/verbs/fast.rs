@@ -1,21 +1,17 @@
-//! MPT entries that work requests fill in: memory windows and fast regions.
+//! Fast regions: MPT entries that a work request points at a list of pages.
 
 use core::ops::Range;
 use core::ptr;
 
-use uverbs::abi::{AllocMw, AllocMwReply, MW_TYPE_1, MW_TYPE_2};
 use uverbs::sys::{FastPages, PageList};
 use uverbs::{Errno, Fault};
 
-use crate::hw::caps::{Features, MemoryFeatures};
-use crate::hw::command::Opcode;
+use crate::hw::caps::MemoryFeatures;
 use crate::hw::mpt::{KeyFlags, MAX_FAST_REGISTER_PAGES, Mpt, MptFlags};
 use crate::native::Platform;
 use crate::native::card::Driver;
 use crate::native::dma::{self, Pin};
-use crate::native::firmware::Command;
-use crate::native::mtt::Run;
-use crate::native::table::{Kind, Object};
+use crate::native::table::{Kind, Object, Run};
 use crate::native::translation::{Paging, mtt_offset};
 
 #[derive(Clone, Copy, Debug)]
@@ -32,35 +28,6 @@ pub(in crate::native) struct FastRegion {
 }
 
 impl<P: Platform> Driver<'_, P> {
-    pub(super) fn alloc_mw(&mut self, file: u32, request: &AllocMw) -> Result<AllocMwReply, Fault> {
-        self.table.find(file, request.pd_handle, Kind::Pd)?;
-        let (caps, mut mpt) = (&self.setup.caps, Mpt::ZERO);
-        let offered = match request.mw_type {
-            MW_TYPE_1 => true,
-            MW_TYPE_2 => {
-                mpt.set_status(Mpt::FREE);
-                mpt.set_is_type_2(true);
-                mpt.set_key_flags(KeyFlags::INVALIDATE | KeyFlags::REMOTE_INVALIDATE);
-                caps.memory_features().contains(MemoryFeatures::WINDOW_TYPE_2)
-            }
-            _ => return Err(Errno::EINVAL.into()),
-        };
-        if !offered || !caps.features().contains(Features::MEMORY_WINDOWS) {
-            return Err(Errno::EOPNOTSUPP.into());
-        }
-        let mw_handle = self.table.vacancy(Kind::Region)?;
-        self.hand_over(mw_handle, request.pd_handle, mpt)?;
-        self.table.insert(file, mw_handle, Object::Window { pd: request.pd_handle });
-        Ok(AllocMwReply { mw_handle, rkey: self.key(mw_handle) })
-    }
-
-    /// Gives the card an MPT entry, with the key and the protection domain filled in.
-    pub(super) fn hand_over(&mut self, handle: u32, pd: u32, mut mpt: Mpt) -> Result<(), Fault> {
-        mpt.key = self.tagged_index(handle).into();
-        mpt.set_pd(self.table.number(pd));
-        self.run(Command::new(Opcode::Sw2HwMpt, self.table.number(handle)).mailbox(&mpt))
-    }
-
     pub(super) fn can_fast_register(&self) -> bool {
         self.setup.caps.memory_features().contains(MemoryFeatures::FAST_REGISTER)
     }
@@ -76,7 +43,7 @@ impl<P: Platform> Driver<'_, P> {
         list: Range<usize>,
     ) -> Result<(u32, u32), Fault> {
         self.check_health()?;
-        self.table.find(file, pd, Kind::Pd)?;
+        self.table.resolve(file, pd, Kind::Pd)?;
         if !self.can_fast_register() {
             return Err(Errno::EOPNOTSUPP.into());
         }
@@ -98,7 +65,7 @@ impl<P: Platform> Driver<'_, P> {
         mpt.set_flags(MptFlags::REGION | MptFlags::MIO);
         mpt.set_status(Mpt::FREE);
         mpt.set_key_flags(KeyFlags::all());
-        let outcome = self.hand_over(handle, pd, mpt);
+        let outcome = self.enable_mpt(handle, pd, &mut mpt);
         // SAFETY: the card refused the only entry that refers to any of it.
         outcome.inspect_err(|_| unsafe { self.release_fast_region(region) })?;
         self.table.insert(file, handle, Object::FastRegion(region));

@@ -3,16 +3,14 @@
 //! A file's descriptor is its handle, and so is a completion channel's. An object has one bit for
 //! each kind of event, so nothing can overflow: a repeat merges with the event that still waits.
 
-use uverbs::EventKind;
 use uverbs::abi::{AsyncEvent, CompletionEvent};
-use uverbs::{Errno, Fault};
+use uverbs::{Errno, EventKind, Fault};
 use zerocopy::IntoBytes;
 
-use super::CardSlot;
-use super::list::{Field, Link, List, NONE};
-use super::table::{Kind, Object, Table};
+use super::{CardSlot, Kind, Object, Table};
 use crate::hw::eq::{Eqe, EventType, PortChange};
 use crate::hw::qp::XRC_QPN;
+use crate::native::list::{Field, Link, List, NONE};
 
 /// The bits from here on are a file's, two for each port: it went down, and it became active.
 const FIRST_PORT_BIT: u32 = 24;
@@ -65,48 +63,49 @@ impl Stream {
 }
 
 impl Table {
-    pub(super) fn set_tag(&mut self, handle: u32, tag: u64) {
-        if let Some(slot) = self.slots_mut().get_mut(handle as usize) {
+    pub(in crate::native) fn set_tag(&mut self, handle: u32, tag: u64) {
+        if let Some(slot) = self.slots.get_mut(handle as usize) {
             slot.mail.tag = tag;
         }
     }
 
     /// Passes one of the card's events to whoever has its object.
-    pub(super) fn deliver(&mut self, eqe: &Eqe) {
+    pub(in crate::native) fn deliver(&mut self, eqe: &Eqe) {
         use {EventKind as To, EventType as From};
         let (kind, event) = match EventType::from_raw(eqe.event_type) {
             Some(From::Completion) => return self.notify(self.handle(Kind::Cq, eqe.number())),
             Some(From::PortChange) => return self.report_port(eqe),
             Some(From::CqError) => (Kind::Cq, To::CqError),
-            Some(From::SrqFatal) => (Kind::Srq, To::SrqError),
-            Some(From::SrqLimit) => (Kind::Srq, To::SrqLimitReached),
+            Some(From::SrqError) => (Kind::Srq, To::SrqError),
+            Some(From::SrqLimitReached) => (Kind::Srq, To::SrqLimitReached),
             Some(From::PathMigrated) => (Kind::Qp, To::PathMigrated),
             Some(From::PathMigrationFailed) => (Kind::Qp, To::PathMigrationFailed),
             Some(From::Established) => (Kind::Qp, To::Established),
-            Some(From::SqDrained) => (Kind::Qp, To::SendQueueDrained),
+            Some(From::SendQueueDrained) => (Kind::Qp, To::SendQueueDrained),
             Some(From::QpFatal) => (Kind::Qp, To::QpFatal),
             Some(From::QpInvalidRequest) => (Kind::Qp, To::QpInvalidRequest),
             Some(From::QpAccessError) => (Kind::Qp, To::QpAccessError),
-            Some(From::LastWqeReached) => (Kind::Qp, To::LastReceiveTaken),
+            Some(From::LastReceiveTaken) => (Kind::Qp, To::LastReceiveTaken),
             Some(From::DeviceFatal | From::Command) | None => return,
         };
-        let handle = self.handle(kind, eqe.number() & !XRC_QPN);
+        let number = if kind == Kind::Qp { eqe.number() & !XRC_QPN } else { eqe.number() };
+        let handle = self.handle(kind, number);
         if self.owner(handle) != NONE {
             return self.report(self.owner(handle), handle, event);
         }
         for reference in self.handles(Kind::Extra) {
-            if matches!(self.object(reference), Object::Reference(it) if it.target == handle) {
+            if matches!(self.peek(reference), Object::Reference(it) if it.target == handle) {
                 self.report(self.owner(reference), reference, event);
             }
         }
     }
 
-    pub(super) fn report(&mut self, file: u32, handle: u32, event: EventKind) {
+    pub(in crate::native) fn report(&mut self, file: u32, handle: u32, event: EventKind) {
         self.change_events(Stream::Asynchronous, file, handle, |events| events | 1 << event as u32);
     }
 
     fn notify(&mut self, cq: u32) {
-        if let Object::Cq(queue) = self.object(cq) {
+        if let Object::Cq(queue) = self.peek(cq) {
             self.change_events(Stream::Completion, queue.channel, cq, |_| 1);
         }
     }
@@ -125,7 +124,7 @@ impl Table {
     }
 
     /// Fills `event` with the oldest that waits on a descriptor of `file`, if there is one.
-    pub(super) fn take_event(
+    pub(in crate::native) fn take_event(
         &mut self,
         file: u32,
         descriptor: u32,
@@ -137,7 +136,7 @@ impl Table {
             self.find(file, descriptor, Kind::Channel).map_err(|_| Errno::EBADF)?;
             Stream::Completion
         };
-        let slots = self.slots_mut();
+        let slots = &mut *self.slots;
         let handle = slots.get(descriptor as usize).map_or(NONE, |slot| slot.mail.inbox.first);
         let Some(slot) = slots.get_mut(handle as usize) else { return Ok(false) };
         let (tag, bit) = (slot.mail.tag, stream.of(slot).events.trailing_zeros());
@@ -162,7 +161,7 @@ impl Table {
     /// Drops the events of an object that is going, as Linux does.
     pub(super) fn withdraw_events(&mut self, handle: u32) {
         for stream in [Stream::Completion, Stream::Asynchronous] {
-            if let Some(slot) = self.slots_mut().get_mut(handle as usize) {
+            if let Some(slot) = self.slots.get_mut(handle as usize) {
                 let descriptor = stream.of(slot).descriptor;
                 self.change_events(stream, descriptor, handle, |_| 0);
             }
@@ -178,10 +177,10 @@ impl Table {
         handle: u32,
         change: impl FnOnce(u32) -> u32,
     ) {
-        if !matches!(self.object(descriptor), Object::File(_) | Object::Channel) {
+        if !matches!(self.peek(descriptor), Object::File(_) | Object::Channel) {
             return;
         }
-        let slots = self.slots_mut();
+        let slots = &mut *self.slots;
         let mut inbox = slots.get(descriptor as usize).map_or(List::EMPTY, |slot| slot.mail.inbox);
         let Some(waiting) = slots.get_mut(handle as usize).map(|slot| stream.of(slot)) else {
             return;

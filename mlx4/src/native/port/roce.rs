@@ -3,18 +3,15 @@
 //! There is no IP stack here. A port's first GID follows from its MAC, and so does the MAC of a peer
 //! with such a GID. Any other address is told to the driver by whoever knows the network.
 
-use uverbs::sys::Registers;
 use uverbs::{Errno, Fault, Gid, LinkLayer, NextHop};
-use zerocopy::{Immutable, IntoBytes};
+use zerocopy::IntoBytes;
 
-use super::Platform;
-use super::card::Driver;
-use super::firmware::{Command, Firmware};
-use super::port::Port;
-use crate::hw::command::Opcode;
-use crate::hw::port::{EthernetSetting, MAC_VALID, SET_ETHERNET, VLAN_VALID};
+use super::Port;
+use crate::hw::port::{EthernetSetting, MAC_VALID, VLAN_VALID};
 use crate::hw::qp::Path;
 use crate::hw::{U32, U64};
+use crate::native::Platform;
+use crate::native::card::Driver;
 
 /// The entries of an Ethernet port's GID table.
 pub(super) const GIDS: usize = 16;
@@ -34,7 +31,7 @@ struct Address {
 struct Addresses(heapless::Vec<Address, GIDS>);
 
 #[derive(Default)]
-pub(super) struct Roce {
+pub(in crate::native) struct Roce {
     ports: [Addresses; 2],
     neighbours: heapless::LinearMap<[u8; 16], [u8; 6], NEIGHBOURS>,
 }
@@ -43,6 +40,12 @@ impl Addresses {
     /// A VLAN takes the entry that goes with the first GID on it.
     fn vlan_index(&self, vlan: u16) -> usize {
         FIRST_VLAN_INDEX + self.0.iter().take_while(|address| address.vlan != Some(vlan)).count()
+    }
+
+    fn gid_table(&self) -> [Gid; GIDS] {
+        let mut table = [Gid::default(); _];
+        table.iter_mut().zip(&self.0).for_each(|(entry, address)| *entry = address.gid);
+        table
     }
 
     fn vlan_table(&self) -> [U32; FIRST_VLAN_INDEX + GIDS] {
@@ -57,57 +60,27 @@ impl Addresses {
 }
 
 impl Roce {
-    /// Has an Ethernet port answer to its own MAC, and to the GID that follows from it.
-    pub(super) fn start<R: Registers>(
-        &mut self,
-        platform: &impl Platform,
-        firmware: &mut Firmware<R>,
-        port: Port,
-    ) -> Result<(), Fault> {
-        let mac = port.mac.iter().fold(0, |mac, &byte| mac << 8 | u64::from(byte));
-        set_table(platform, firmware, port, EthernetSetting::MacTable, &U64::new(MAC_VALID | mac))?;
-        self.add(platform, firmware, port, Address { gid: Gid::of_mac(port.mac), vlan: None })
-            .map(drop)
-    }
-
-    fn add<R: Registers>(
-        &mut self,
-        platform: &impl Platform,
-        firmware: &mut Firmware<R>,
-        port: Port,
-        address: Address,
-    ) -> Result<u8, Fault> {
-        let table = self.ports.get_mut(usize::from(port.number) - 1).ok_or(Errno::EINVAL)?;
-        if let Some(index) = table.0.iter().position(|&known| known == address) {
-            return Ok(index as u8);
-        }
-        let mut longer = table.clone();
-        (longer.0.push(address))
-            .map_err(|_| Fault::advising(Errno::ENOMEM, "a port has room for 16 GIDs"))?;
-        if address.vlan.is_some() {
-            set_table(platform, firmware, port, EthernetSetting::VlanTable, &longer.vlan_table())?;
-        }
-        let gids: heapless::Vec<Gid, GIDS> = longer.0.iter().map(|address| address.gid).collect();
-        set_table(platform, firmware, port, EthernetSetting::GidTable, gids.as_slice())?;
-        Ok(core::mem::replace(table, longer).0.len() as u8)
-    }
-
-    pub(super) fn add_neighbour(&mut self, gid: Gid, mac: [u8; 6]) -> Result<(), Fault> {
+    pub(in crate::native) fn add_neighbour(&mut self, gid: Gid, mac: [u8; 6]) -> Result<(), Fault> {
         (self.neighbours.insert(gid.0, mac).map(drop))
             .map_err(|_| Fault::advising(Errno::ENOMEM, "a card has room for 64 neighbours"))
     }
 
-    fn addresses(&self, port: Port) -> Result<&Addresses, Errno> {
+    fn addresses(&self, port: &Port) -> Result<&Addresses, Errno> {
         self.ports.get(usize::from(port.number) - 1).ok_or(Errno::EINVAL)
     }
 
     /// Entries that are not in use are zeros, as under Linux.
-    pub(super) fn gid(&self, port: Port, index: u8) -> Result<Gid, Errno> {
+    pub(super) fn gid(&self, port: &Port, index: u8) -> Result<Gid, Errno> {
         let gid = self.addresses(port)?.0.get(usize::from(index)).map(|address| address.gid);
-        (usize::from(index) < GIDS).then(|| gid.unwrap_or_default()).ok_or(Errno::EINVAL)
+        Ok(gid.unwrap_or_default())
     }
 
-    pub(super) fn next_hop(&self, port: Port, gid_index: u8, peer: &Gid) -> Result<NextHop, Fault> {
+    pub(in crate::native) fn next_hop(
+        &self,
+        port: &Port,
+        gid_index: u8,
+        peer: &Gid,
+    ) -> Result<NextHop, Fault> {
         let own = &self.addresses(port)?.0;
         let vlan = own.get(usize::from(gid_index)).ok_or(Errno::EINVAL)?.vlan;
         let mac = (self.neighbours.get(&peer.0).copied())
@@ -118,7 +91,11 @@ impl Roce {
     }
 
     /// Adds what Ethernet needs to a path that has its GIDs.
-    pub(super) fn complete_path(&self, port: Port, path: &mut Path) -> Result<(), Fault> {
+    pub(in crate::native) fn complete_path(
+        &self,
+        port: &Port,
+        path: &mut Path,
+    ) -> Result<(), Fault> {
         let hop = self.next_hop(port, path.gid_index, &Gid(path.dgid))?;
         path.dmac = hop.mac;
         path.set_is_ethernet(true);
@@ -136,8 +113,21 @@ impl Roce {
 }
 
 impl<P: Platform> Driver<'_, P> {
-    pub(super) fn add_gid(&mut self, port: u8, gid: Gid, vlan: Option<u16>) -> Result<u8, Fault> {
-        let port = self.setup.ports.get(port)?;
+    /// Has a port answer to its own MAC, and to the GID that follows from it.
+    pub(super) fn add_own_addresses(&mut self, port: &Port) -> Result<(), Fault> {
+        let mac = port.mac.iter().fold(0, |mac, &byte| mac << 8 | u64::from(byte));
+        let entry = U64::new(MAC_VALID | mac);
+        self.set_ethernet(port.number, EthernetSetting::MacTable, entry.as_bytes())?;
+        self.add_address(port, Address { gid: Gid::of_mac(port.mac), vlan: None }).map(drop)
+    }
+
+    pub(in crate::native) fn add_gid(
+        &mut self,
+        number: u8,
+        gid: Gid,
+        vlan: Option<u16>,
+    ) -> Result<u8, Fault> {
+        let port = *self.setup.ports.get(number)?;
         let refusal = if port.link != LinkLayer::Ethernet {
             "the subnet manager sets the GIDs of an InfiniBand port"
         } else if gid == Gid::default() || gid.is_multicast() {
@@ -145,21 +135,28 @@ impl<P: Platform> Driver<'_, P> {
         } else if vlan.is_some_and(|vlan| vlan > MAX_VLAN) {
             "VLANs count up to 4094"
         } else {
-            let firmware = &mut self.hardware.firmware;
-            return self.setup.roce.add(self.platform, firmware, port, Address { gid, vlan });
+            return self.add_address(&port, Address { gid, vlan });
         };
         Err(Fault::advising(Errno::EINVAL, refusal))
     }
-}
 
-/// Entries past the end of `table` are cleared.
-fn set_table<R: Registers>(
-    platform: &impl Platform,
-    firmware: &mut Firmware<R>,
-    port: Port,
-    setting: EthernetSetting,
-    table: &(impl IntoBytes + Immutable + ?Sized),
-) -> Result<(), Fault> {
-    let command = Command::new(Opcode::SetPort, setting.input_modifier(port.number));
-    firmware.run(platform, command.variant(SET_ETHERNET).mailbox(table)).map(drop)
+    /// Returns its index in the port's GID table.
+    fn add_address(&mut self, port: &Port, address: Address) -> Result<u8, Fault> {
+        let mut table = self.setup.roce.addresses(port)?.clone();
+        if let Some(index) = table.0.iter().position(|&known| known == address) {
+            return Ok(index as u8);
+        }
+        let index = table.0.len() as u8;
+        (table.0.push(address))
+            .map_err(|_| Fault::advising(Errno::ENOMEM, "a port has room for 16 GIDs"))?;
+        if address.vlan.is_some() {
+            let vlans = table.vlan_table();
+            self.set_ethernet(port.number, EthernetSetting::VlanTable, vlans.as_bytes())?;
+        }
+        self.set_ethernet(port.number, EthernetSetting::GidTable, table.gid_table().as_bytes())?;
+        if let Some(kept) = self.setup.roce.ports.get_mut(usize::from(port.number) - 1) {
+            *kept = table;
+        }
+        Ok(index)
+    }
 }

@@ -5,7 +5,7 @@
 //! that must fit it, which saves the large gaps for large requests. Both take constant time.
 
 use super::CardSlot;
-use super::list::{Field, Link, List};
+use crate::native::list::{Field, Link, List};
 
 /// Each power of two is split into this many classes, as a power of two. So a request is refused
 /// only when no gap is an eighth larger than it.
@@ -34,9 +34,9 @@ impl Extent {
 
 /// Entries that have been handed out.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Run {
+pub(in crate::native) struct Run {
     /// The index of the first.
-    pub(super) start: u32,
+    pub(in crate::native) start: u32,
     record: u32,
 }
 

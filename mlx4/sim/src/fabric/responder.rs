@@ -1,6 +1,4 @@
-//! RC, UC and XRC: a request from its WQE to the responder's memory and back.
-//!
-//! A message travels whole. Both ends check every key before a byte moves.
+//! RC, UC and XRC: the end that checks a request, moves its bytes and completes its receive.
 
 use std::time::Duration;
 
@@ -9,11 +7,10 @@ use mlx4::hw::eq::EventType;
 use mlx4::hw::icm::HcaFlags;
 use mlx4::hw::mpt::MptFlags;
 use mlx4::hw::qp::{QpState, RemoteAccess, Service};
-use mlx4::hw::wqe::{
-    AtomicSegment, ControlFlags, MAX_READ_PIECES, RemoteAddressSegment, SendOpcode,
-};
+use mlx4::hw::wqe::{AtomicSegment, ControlFlags, SendOpcode};
 
 use super::Outgoing;
+use super::requester::{ATOMIC_SIZE, Access, Request};
 use super::transfer::{CopyFault, Cursor, Scratch};
 use super::wire::{Endpoint, Wire};
 use crate::Host;
@@ -25,28 +22,9 @@ use crate::card::port::Address;
 use crate::card::receive_queue::Receive;
 use crate::card::send_queue::Setback;
 
-const ATOMIC_SIZE: u32 = 8;
-
-/// What a request does with the responder's memory.
-#[derive(Clone, Copy)]
-enum Access {
-    /// It fills a receive.
-    Receive,
-    Write(RemoteAddressSegment),
-    Read(RemoteAddressSegment),
-    Atomic(RemoteAddressSegment, AtomicSegment),
-}
-
-struct Request {
-    access: Access,
-    /// How the receive that it consumes completes, if it consumes one.
-    receive: Option<ReceiveOpcode>,
-    length: u32,
-}
-
 /// The QP that a request has reached.
 #[derive(Clone, Copy)]
-struct Responder {
+pub(super) struct Responder {
     card: usize,
     accessor: Accessor,
     allows: RemoteAccess,
@@ -113,74 +91,9 @@ impl<H: Host> Card<H> {
 }
 
 impl<H: Host> Wire<H> {
-    #[inline]
-    pub(super) fn send_connected(
-        &mut self,
-        mut outgoing: Outgoing,
-        scratch: &mut Scratch,
-    ) -> Result<u32, Setback> {
-        let request = self.prepare(&mut outgoing, scratch)?;
-        let responder = self.find_responder(&outgoing);
-        let outcome =
-            responder.and_then(|responder| self.respond(&outgoing, &request, &responder, scratch));
-        if matches!(outcome, Err(Setback::Timeout | Setback::NotReady(_))) {
-            self.count_drop(outgoing.from);
-        }
-        match outcome {
-            Err(Setback::Failed(Syndrome::LocalProtection)) => {
-                Err(Syndrome::LocalProtection.into())
-            }
-            // Nothing comes back on an unreliable connection.
-            Err(_) if outgoing.work.service == Service::Uc => Ok(request.length),
-            outcome => outcome.map(|()| request.length),
-        }
-    }
-
-    /// Reads the WQE, and fills `scratch.local` with the memory that it names.
-    #[inline]
-    fn prepare(
-        &mut self,
-        outgoing: &mut Outgoing,
-        scratch: &mut Scratch,
-    ) -> Result<Request, Syndrome> {
-        let Outgoing { from, work, opcode, segments } = outgoing;
-        let reliable = work.service != Service::Uc;
-        let (access, receive) = match opcode {
-            SendOpcode::Send => (Access::Receive, Some(ReceiveOpcode::Send)),
-            SendOpcode::SendImmediate => (Access::Receive, Some(ReceiveOpcode::SendImmediate)),
-            SendOpcode::SendInvalidate => (Access::Receive, Some(ReceiveOpcode::SendInvalidate)),
-            SendOpcode::Write => (Access::Write(segments.take()?), None),
-            SendOpcode::WriteImmediate => {
-                (Access::Write(segments.take()?), Some(ReceiveOpcode::WriteImmediate))
-            }
-            SendOpcode::Read if reliable => (Access::Read(segments.take()?), None),
-            SendOpcode::CompareSwap | SendOpcode::FetchAdd if reliable => {
-                (Access::Atomic(segments.take()?, segments.take()?), None)
-            }
-            _ => return Err(Syndrome::LocalQpOperation),
-        };
-        let right = match access {
-            Access::Receive | Access::Write(_) => MptFlags::LOCAL_READ,
-            Access::Read(_) | Access::Atomic(..) => MptFlags::LOCAL_WRITE,
-        };
-        let card = &mut self.cards[from.card];
-        let limit = 1 << work.qp.log_max_message().min(card.config.caps.log_max_message());
-        let length = card.resolve_data(work, segments, right, limit, &mut scratch.local)?;
-        // The control and the address segment take a unit each, and so does each piece.
-        if matches!(access, Access::Read(_))
-            && usize::from(work.control.size()) > 2 + MAX_READ_PIECES
-        {
-            return Err(Syndrome::LocalQpOperation);
-        }
-        if matches!(access, Access::Atomic(..)) && length != ATOMIC_SIZE {
-            return Err(Syndrome::LocalLength);
-        }
-        Ok(Request { access, receive, length })
-    }
-
     /// The QP that the request reaches, expects it, and has a path back for the answer.
     #[inline]
-    fn find_responder(&mut self, outgoing: &Outgoing) -> Result<Responder, Setback> {
+    pub(super) fn find_responder(&mut self, outgoing: &Outgoing) -> Result<Responder, Setback> {
         let Outgoing { from, work, .. } = *outgoing;
         if self.loses_packet(from) {
             return Err(Setback::Timeout);
@@ -221,7 +134,7 @@ impl<H: Host> Wire<H> {
     }
 
     #[inline]
-    fn respond(
+    pub(super) fn respond(
         &mut self,
         outgoing: &Outgoing,
         request: &Request,
@@ -238,7 +151,8 @@ impl<H: Host> Wire<H> {
         if let Some(qp) = card.chip.qps.get_mut(qpn) {
             let psn = work.qp.send_psn.get().wrapping_add(work.packets(request.length));
             qp.context.set_receive_psn(psn);
-            if !std::mem::replace(&mut qp.established, true) && qp.state == QpState::Rtr {
+            if !std::mem::replace(&mut qp.established, true) && qp.state == QpState::ReadyToReceive
+            {
                 card.report(event(EventType::Established, qpn));
             }
         }

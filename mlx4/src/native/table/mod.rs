@@ -4,18 +4,22 @@
 //! place in the stretch gives the number that the card knows the object by. Freed slots queue up
 //! behind the others, so no number comes back sooner than it must.
 
+mod inbox;
+mod mtt;
+mod object;
+
 use core::ops::{Deref, DerefMut, Range};
 use core::ptr::NonNull;
 
 use uverbs::{Errno, Fault};
 
+use self::inbox::Mail;
+pub(super) use self::mtt::Run;
+use self::mtt::{Extent, MttAllocator};
+pub(super) use self::object::{Kind, Object, OpenFile};
 use super::Profile;
-use super::inbox::Mail;
 use super::list::{Field, Link, List, NONE};
-use super::mtt::{Extent, MttAllocator, Run};
-use super::verbs::{
-    Block, Cq, Domain, FastRegion, Flow, Membership, Qp, Reference, Region, Spreader, Srq, Wq,
-};
+use super::setup::Numbers;
 
 /// Among the file's objects, or else among the free slots of its kind.
 const MEMBERSHIP: Field = |slot| &mut slot.link;
@@ -30,8 +34,8 @@ pub struct CardSlot {
     /// How many objects the slot has held before.
     generation: u32,
     link: Link,
-    pub(super) extent: Extent,
-    pub(super) mail: Mail,
+    extent: Extent,
+    mail: Mail,
 }
 
 impl CardSlot {
@@ -53,132 +57,11 @@ impl Default for CardSlot {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Object {
-    Free,
-    File(OpenFile),
-    Pd,
-    Cq(Cq),
-    Qp(Qp),
-    Srq(Srq),
-    Wq(Wq),
-    /// An indirection table.
-    Table(Block),
-    /// A QP that only spreads frames over one.
-    Spreader(Spreader),
-    Flow(Flow),
-    Channel,
-    Membership(Membership),
-    Domain(Domain),
-    Reference(Reference),
-    Region(Region),
-    FastRegion(FastRegion),
-    Window {
-        pd: u32,
-    },
-    /// Pages that are freed when the file closes. They take the slot of a region.
-    Abandoned {
-        address: usize,
-        len: usize,
-    },
-}
-
-impl Object {
-    /// The handles of the objects that must outlive this one.
-    pub(super) fn dependencies(&self) -> [u32; 4] {
-        match self {
-            Self::Qp(qp) | Self::Wq(Wq { qp, .. }) => [qp.pd, qp.send_cq, qp.receive_cq, qp.srq],
-            Self::Table(block) => [block.first, NONE, NONE, NONE],
-            Self::Spreader(spreader) => [spreader.pd, spreader.table, NONE, NONE],
-            Self::Flow(flow) => [flow.qp, NONE, NONE, NONE],
-            Self::Srq(srq) => [srq.pd, srq.cq, srq.domain, NONE],
-            Self::Cq(cq) => [cq.channel, cq.backing, NONE, NONE],
-            Self::Membership(membership) => [membership.qp, NONE, NONE, NONE],
-            Self::Domain(domain) => [domain.cq, NONE, NONE, NONE],
-            Self::Reference(reference) => [reference.target, reference.domain, NONE, NONE],
-            Self::Region(region) => [region.pd, NONE, NONE, NONE],
-            Self::FastRegion(FastRegion { pd, .. }) | Self::Window { pd } => {
-                [*pd, NONE, NONE, NONE]
-            }
-            _ => [NONE; 4],
-        }
-    }
-
-    /// The work queues of a table, which has more dependencies than a list has room for.
-    fn members(&self) -> Range<u32> {
-        if let Self::Table(block) = self { block.handles() } else { 0..0 }
-    }
-
-    fn kind(&self) -> Option<Kind> {
-        match self {
-            Self::Pd => Some(Kind::Pd),
-            Self::Cq(_) => Some(Kind::Cq),
-            Self::Qp(_) | Self::Spreader(_) => Some(Kind::Qp),
-            Self::Wq(_) => Some(Kind::Wq),
-            Self::Table(_) => Some(Kind::Table),
-            Self::Flow(_) => Some(Kind::Flow),
-            Self::Srq(_) => Some(Kind::Srq),
-            Self::Channel => Some(Kind::Channel),
-            Self::Domain(_) => Some(Kind::Domain),
-            Self::Membership(_) | Self::Reference(_) => Some(Kind::Extra),
-            Self::Region(_) | Self::FastRegion(_) => Some(Kind::Region),
-            Self::Window { .. } => Some(Kind::Window),
-            Self::Free | Self::File(_) | Self::Abandoned { .. } => None,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct OpenFile {
-    pub(super) users: u32,
-    pub(super) has_context: bool,
-    /// In an order in which they can be destroyed.
-    objects: List,
-}
-
-impl OpenFile {
-    pub(super) const NEW: Self = Self { users: 1, has_context: false, objects: List::EMPTY };
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Kind {
-    File,
-    Pd,
-    Cq,
-    Qp,
-    Wq,
-    Srq,
-    /// What the card has no number for.
-    Extra,
-    Region,
-    /// It takes the slot of a region.
-    Window,
-    /// It takes the slot of an extra.
-    Channel,
-    /// It takes the slot of a PD.
-    Domain,
-    /// Takes the slot of an extra, as a flow does.
-    Table,
-    Flow,
-}
-
-/// A number or an index of each kind that the card has.
-#[derive(Clone, Copy)]
-pub(super) struct Numbers {
-    pub(super) uar: u32,
-    pub(super) pd: u32,
-    pub(super) cq: u32,
-    pub(super) qp: u32,
-    pub(super) srq: u32,
-    pub(super) mpt: u32,
-    pub(super) mtt: u32,
-}
-
 /// The slots of one kind.
 struct Stretch {
     kind: Kind,
     start: u32,
-    end: u32,
+    len: u32,
     first_number: u32,
     free: List,
     when_full: &'static str,
@@ -218,25 +101,26 @@ impl Table {
     /// # Safety
     ///
     /// `slots` stays borrowed for as long as the table is used.
+    #[inline(never)]
     pub(super) unsafe fn new(slots: &mut [CardSlot], profile: &Profile, first: &Numbers) -> Self {
         slots.fill(CardSlot::EMPTY);
+        let first_wq = first.qp + profile.qps;
+        let mut stretches = [
+            Stretch::new(Kind::File, profile.files, first.uar, "raise Profile::files"),
+            Stretch::new(Kind::Pd, profile.pds, first.pd, "raise Profile::pds"),
+            Stretch::new(Kind::Cq, profile.cqs, first.cq, "raise Profile::cqs"),
+            Stretch::new(Kind::Qp, profile.qps, first.qp, "raise Profile::qps"),
+            Stretch::new(Kind::Wq, profile.work_queues, first_wq, "raise Profile::work_queues"),
+            Stretch::new(Kind::Srq, profile.srqs, first.srq, "raise Profile::srqs"),
+            Stretch::new(Kind::Extra, profile.extras, 0, "raise Profile::extras"),
+            Stretch::new(Kind::Region, profile.regions, first.mpt, "raise Profile::regions"),
+        ];
         let mut end = 0;
-        let stretches = [
-            (Kind::File, profile.files, first.uar, "raise Profile::files"),
-            (Kind::Pd, profile.pds, first.pd, "raise Profile::pds"),
-            (Kind::Cq, profile.cqs, first.cq, "raise Profile::cqs"),
-            (Kind::Qp, profile.qps, first.qp, "raise Profile::qps"),
-            (Kind::Wq, profile.work_queues, first.qp + profile.qps, "raise Profile::work_queues"),
-            (Kind::Srq, profile.srqs, first.srq, "raise Profile::srqs"),
-            (Kind::Extra, profile.extras, 0, "raise Profile::extras"),
-            (Kind::Region, profile.regions, first.mpt, "raise Profile::regions"),
-        ]
-        .map(|(kind, count, first_number, when_full)| {
-            let (start, mut free) = (end, List::EMPTY);
-            end += count;
-            (start..end).for_each(|handle| free.push_back(slots, MEMBERSHIP, handle));
-            Stretch { kind, start, end, first_number, free, when_full }
-        });
+        for stretch in &mut stretches {
+            stretch.start = end;
+            end += stretch.len;
+            stretch.handles().for_each(|handle| stretch.free.push_back(slots, MEMBERSHIP, handle));
+        }
         // The slots of a file and of a PD spare their extents for the allocator's own and a rereg's.
         let mtts = MttAllocator::new(slots, first.mtt, profile.mtt_entries);
         Self { slots: Slots(NonNull::from(slots)), stretches, mtts }
@@ -258,8 +142,9 @@ impl Table {
             slot.file = file;
         }
         self.replace(handle, object);
-        let is_leaf = object.dependencies() != [NONE; 4];
-        let push = if is_leaf { List::push_front } else { List::push_back };
+        // What depends on others goes ahead of them, since it must be destroyed first.
+        let depends = self.peek(handle).dependencies() != [NONE; 4];
+        let push = if depends { List::push_front } else { List::push_back };
         self.change_objects(file, |objects, slots| push(objects, slots, MEMBERSHIP, handle));
     }
 
@@ -295,12 +180,12 @@ impl Table {
 
     /// As [`find`](Self::find), but gives its slot, which differs from that of a reference to it.
     pub(super) fn resolve(&self, file: u32, handle: u32, kind: Kind) -> Result<u32, Errno> {
-        let target = match self.object(handle) {
+        let target = match self.peek(handle) {
             _ if self.owner(handle) != file => NONE,
             Object::Reference(reference) => reference.target,
             _ => handle,
         };
-        match self.object(target).kind() {
+        match self.peek(target).kind() {
             Some(found) if found == kind => Ok(target),
             Some(_) => Err(Errno::EINVAL),
             None => Err(Errno::ENOENT),
@@ -308,7 +193,12 @@ impl Table {
     }
 
     pub(super) fn object(&self, handle: u32) -> Object {
-        self.slot(handle).object
+        *self.peek(handle)
+    }
+
+    /// As [`object`](Self::object), without the copy.
+    pub(super) fn peek(&self, handle: u32) -> &Object {
+        &self.slot(handle).object
     }
 
     pub(super) fn in_use(&self) -> usize {
@@ -337,7 +227,7 @@ impl Table {
 
     /// The stretch of slots of one kind.
     pub(super) fn handles(&self, kind: Kind) -> Range<u32> {
-        self.stretch(kind).map_or(0..0, |stretch| stretch.start..stretch.end)
+        self.stretch(kind).map_or(0..0, Stretch::handles)
     }
 
     /// The file that an object belongs to.
@@ -375,10 +265,6 @@ impl Table {
         self.mtts.free(&mut self.slots, run);
     }
 
-    pub(super) fn slots_mut(&mut self) -> &mut [CardSlot] {
-        &mut self.slots
-    }
-
     fn stretch(&self, kind: Kind) -> Option<&Stretch> {
         self.stretches.iter().find(|stretch| stretch.kind == kind)
     }
@@ -388,16 +274,25 @@ impl Table {
     }
 
     fn change_objects(&mut self, file: u32, change: impl FnOnce(&mut List, &mut [CardSlot])) {
-        if let Object::File(mut open) = self.object(file) {
-            change(&mut open.objects, &mut self.slots);
-            self.replace(file, Object::File(open));
+        let Some(mut objects) = self.file(file).map(|open| open.objects) else { return };
+        change(&mut objects, &mut self.slots);
+        if let Some(open) = self.file(file) {
+            open.objects = objects;
         }
     }
 }
 
 impl Stretch {
+    fn new(kind: Kind, len: u32, first_number: u32, when_full: &'static str) -> Self {
+        Self { kind, start: 0, len, first_number, free: List::EMPTY, when_full }
+    }
+
+    fn handles(&self) -> Range<u32> {
+        self.start..self.start + self.len
+    }
+
     fn holds(&self, handle: u32) -> bool {
-        (self.start..self.end).contains(&handle)
+        self.handles().contains(&handle)
     }
 }
 
