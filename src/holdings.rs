@@ -2,18 +2,42 @@
 
 use core::mem;
 
-use crate::abi::{DeallocMw, DeallocPd, DeregMr};
+use crate::abi::{
+    DeallocMw, DeallocPd, DeregMr, DestroyCq, DestroyFlow, DestroyQp, DestroyTable, DestroyWq,
+};
 use crate::memory::Backing;
 use crate::sys::{ForkMark, Pages, Syscalls};
 use crate::table::{Hold, Lease, Owner, Slot};
 use crate::{Context, Error, Provider};
 
 /// An object in the kernel, by its handle.
-#[derive(Clone, Copy)]
-pub(crate) enum Object {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Object {
+    /// A protection domain.
     Pd(u32),
+    /// A memory region.
     Region(u32),
+    /// A memory window.
     Window(u32),
+    /// A completion queue.
+    Cq(u32),
+    /// A queue pair.
+    Qp(u32),
+    /// A work queue.
+    Wq(u32),
+    /// An indirection table of work queues.
+    Table(u32),
+    /// A steering rule.
+    Flow(u32),
+}
+
+/// Something that a provider made and has no handle for any more. See [`Context::retire`].
+#[derive(Debug, Default)]
+pub struct Remains {
+    /// The object, unless it is destroyed already.
+    pub object: Option<Object>,
+    /// Memory that the device may use until then.
+    pub pages: Option<Pages>,
 }
 
 /// A kernel object, and the things that must outlive it.
@@ -36,22 +60,38 @@ pub(crate) struct Holdings {
 }
 
 impl<P: Provider> Context<'_, P> {
-    /// Destroys a claim's object and releases what it needed, except its memory.
-    pub(crate) fn settle(&self, claim: &mut Claim) -> Result<(), Error> {
-        // SAFETY: the claim owns the handle, and no lease that could use the object is left.
+    /// # Safety
+    ///
+    /// As for [`destroy`](Self::destroy).
+    unsafe fn destroy_object(&self, object: Object) -> Result<(), Error> {
+        // SAFETY: the caller's contract.
         unsafe {
-            match claim.object {
-                Some(Object::Pd(pd_handle)) => self.destroy(&DeallocPd { pd_handle })?,
-                Some(Object::Region(mr_handle)) => self.destroy(&DeregMr { mr_handle })?,
-                Some(Object::Window(mw_handle)) => self.destroy(&DeallocMw { mw_handle })?,
-                None => {}
+            match object {
+                Object::Pd(pd_handle) => self.destroy(&DeallocPd { pd_handle }),
+                Object::Region(mr_handle) => self.destroy(&DeregMr { mr_handle }),
+                Object::Window(mw_handle) => self.destroy(&DeallocMw { mw_handle }),
+                Object::Cq(cq_handle) => self.destroy(&DestroyCq { cq_handle, reserved: 0 }),
+                Object::Qp(qp_handle) => self.destroy(&DestroyQp { qp_handle, reserved: 0 }),
+                Object::Wq(wq_handle) => self.destroy(&DestroyWq { wq_handle, comp_mask: 0 }),
+                Object::Table(ind_tbl_handle) => {
+                    self.destroy(&DestroyTable { ind_tbl_handle, comp_mask: 0 })
+                }
+                Object::Flow(flow_handle) => {
+                    self.destroy(&DestroyFlow { flow_handle, comp_mask: 0 })
+                }
             }
         }
-        claim.object = None;
-        if let Some(mark) = claim.mark.take() {
-            // SAFETY: the mark is this backend's, and its registration is gone.
-            unsafe { self.backend().unmark(mark) };
+    }
+
+    /// Destroys a claim's object and releases what it needed, except its memory.
+    pub(crate) fn settle(&self, claim: &mut Claim) -> Result<(), Error> {
+        if let Some(object) = claim.object {
+            // SAFETY: the claim owns the handle, and no lease that could use the object is left.
+            unsafe { self.destroy_object(object) }?;
         }
+        claim.object = None;
+        // SAFETY: the mark is this backend's, and its registration is gone.
+        unsafe { self.unmark(claim.mark.take()) };
         if let Some(pd) = claim.pd.take() {
             // SAFETY: the hold is on a slot of this context.
             unsafe { self.release(pd) };
@@ -96,6 +136,36 @@ impl<P: Provider> Context<'_, P> {
         Ok(())
     }
 
+    /// For a provider's drop: destroys the objects in order, frees their pages and ends the hold.
+    ///
+    /// What cannot be destroyed takes a slot until [`sweep`](Self::sweep) succeeds. If no slot is
+    /// vacant, it lasts until the file's last close.
+    ///
+    /// # Safety
+    ///
+    /// All of it is the caller's, is of this context, and is not used again. No other object uses
+    /// the pages.
+    pub unsafe fn retire(&self, remains: [Remains; 2], pd: Option<Hold>) {
+        let [main, second] = remains.map(|Remains { object, pages }| Claim {
+            object,
+            backing: pages.map(Backing::Allocated),
+            ..Claim::default()
+        });
+        let mut holdings = Holdings { main, second: Claim { pd, ..second }, exported: false };
+        match self.lease() {
+            Ok(mut lease) => lease.update(|vacant| *vacant = holdings),
+            Err(Error::Inherited) => {}
+            Err(_) => {
+                let end = match self.settle_all(&mut holdings) {
+                    Ok(()) => Syscalls::free,
+                    Err(_) => Syscalls::abandon,
+                };
+                // SAFETY: the caller's contract; they are freed only if the device has let go.
+                holdings.pages().for_each(|pages| unsafe { end(self.backend(), pages) });
+            }
+        }
+    }
+
     /// Tries again to destroy the objects that could not be destroyed when they were dropped.
     /// Until then they keep their slots and their memory.
     ///
@@ -106,8 +176,18 @@ impl<P: Provider> Context<'_, P> {
         if self.is_inherited() {
             return Err(Error::Inherited);
         }
-        let orphans = self.table.slots().iter().filter_map(|slot| Some((slot, slot.adopt()?)));
-        orphans.map(|(slot, holdings)| self.dispose(slot, holdings)).fold(Ok(()), Result::and)
+        let mut taken = self.slots_in_use();
+        loop {
+            let orphans = self.table.slots().iter().filter_map(|slot| Some((slot, slot.adopt()?)));
+            let outcome = orphans
+                .map(|(slot, holdings)| self.dispose(slot, holdings))
+                .fold(Ok(()), Result::and);
+            // An object may have been refused only because one in a later slot depended on it.
+            let before = mem::replace(&mut taken, self.slots_in_use());
+            if outcome.is_ok() || taken >= before {
+                return outcome;
+            }
+        }
     }
 
     /// Gives up the memory of whatever is left when the context closes: exported regions, those

@@ -67,6 +67,7 @@ pub use context::Context;
 pub use errno::{Errno, Fault};
 pub use error::{Error, Rejected};
 pub use event::{Event, Subject};
+pub use holdings::{Object, Remains};
 pub use link::{LinkSettings, Mac};
 pub use memory::Memory;
 pub use mr::{

@@ -74,10 +74,22 @@ impl Plan {
 }
 
 impl<P: Provider> Context<'_, P> {
+    #[inline]
     pub(crate) fn mark_for_fork(&self, span: Span) -> Result<Option<ForkMark>, Error> {
         match span.addresses() {
             Some(addresses) if !span.allocated => self.backend().mark_for_fork(addresses),
             _ => Ok(None),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Syscalls::unmark`].
+    #[inline]
+    pub(crate) unsafe fn unmark(&self, mark: Option<ForkMark>) {
+        if let Some(mark) = mark {
+            // SAFETY: the caller's contract.
+            unsafe { self.backend().unmark(mark) };
         }
     }
 
