@@ -1,7 +1,7 @@
 //! An open device.
 
 use spin::Mutex;
-use zerocopy::{FromZeros, IntoBytes};
+use zerocopy::FromZeros;
 
 use crate::abi::{
     GetContext, QueryDevice, QueryDeviceEx, QueryDeviceExReply, QueryDeviceReply, QueryPort,
@@ -41,7 +41,7 @@ impl<'s, P: Provider> Context<'s, P> {
         let mut channel = Self::channel_to(backend)?;
         let request = PrivateRequest::<P, GetContext>::new_zeroed();
         // SAFETY: the private data is what the provider declares for this driver.
-        let (reply, response) = unsafe { channel.get_context(request.as_bytes()) }?;
+        let (reply, response) = unsafe { channel.get_context(&request) }?;
         Self::assemble(channel, slots, response, Some(reply.async_fd))
     }
 
@@ -61,7 +61,7 @@ impl<'s, P: Provider> Context<'s, P> {
     ) -> Result<Self, Error> {
         let role = if events.is_some() { Role::Opener } else { Role::Importer };
         // SAFETY: a query has no private data and changes nothing.
-        let parts = unsafe { channel.execute(&QueryDevice {}, &[]) }
+        let parts = unsafe { channel.execute(&QueryDevice {}, &()) }
             .and_then(|(device, ())| Ok((device, P::open(channel.backend(), &response, role)?)));
         let (device, provider) = parts.inspect_err(|_| close_events(channel.backend(), events))?;
         let (table, identity) = (Table::new(slots), Mutex::new(None));
@@ -204,9 +204,10 @@ impl<P: Provider> Context<'_, P> {
     /// # Safety
     ///
     /// The caller owns the objects that the command changes, and allows what it does to memory.
+    #[inline]
     pub unsafe fn execute<C: Neutral>(&self, request: &C) -> Result<C::Reply, Error> {
         // SAFETY: the driver copies no private data; the rest is the caller's contract.
-        unsafe { self.channel.execute(request, &[]) }.map(|(reply, ())| reply)
+        unsafe { self.channel.execute(request, &()) }.map(|(reply, ())| reply)
     }
 
     /// Runs a command whose request goes on with a list, in a multiple of 8 bytes.
@@ -236,6 +237,7 @@ impl<P: Provider> Context<'_, P> {
     /// # Safety
     ///
     /// As for [`execute`](Self::execute).
+    #[inline]
     pub unsafe fn execute_private<C: Command>(
         &self,
         request: &C,
@@ -245,7 +247,7 @@ impl<P: Provider> Context<'_, P> {
         P: Private<C>,
     {
         // SAFETY: `Private` vouches for the sizes; the rest is the caller's contract.
-        unsafe { self.channel.execute(request, private.as_bytes()) }
+        unsafe { self.channel.execute(request, private) }
     }
 
     /// Runs a command that destroys an object. `Ok` says that the device has let go of the object's
@@ -258,6 +260,7 @@ impl<P: Provider> Context<'_, P> {
     /// # Safety
     ///
     /// As for [`execute`](Self::execute).
+    #[inline]
     pub unsafe fn destroy<C: Neutral>(&self, request: &C) -> Result<(), Error> {
         // SAFETY: the caller's contract.
         match unsafe { self.execute(request) } {
@@ -267,6 +270,7 @@ impl<P: Provider> Context<'_, P> {
     }
 
     /// Adds the size and the limits to the failure of a command that had to pin `bytes`.
+    #[cold]
     pub fn explain_pin_failure(&self, error: Error, bytes: u64) -> Error {
         let Error::Command { verb, mut fault } = error else { return error };
         // A backend that gives advice knows the cause. Linux gives one errno for several.

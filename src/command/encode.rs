@@ -1,20 +1,21 @@
 //! Frames a command and sends it through the seam.
 
 use heapless::Vec;
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
 
 use super::{Command, Plain, QUERY_MR_OUTPUTS, QueryMrReply, Shape, Verb};
 use crate::abi::{self, Attribute, ExtendedHeader, GetContext, IoctlHeader, WriteHeader};
 use crate::sys::Syscalls;
 use crate::{Errno, Error, Fault};
 
-/// Room for the longest request with its headers and private data.
-const FRAME_CAPACITY: usize = 512;
+/// Room for the longest request that goes on with a list.
+const TAILED_CAPACITY: usize = 512;
 
 /// The most attributes that any of our methods has.
 const MAX_ATTRIBUTES: usize = 5;
 
-type Frame = Vec<u8, FRAME_CAPACITY>;
+/// What goes ahead of a request in `write` framing, at the end of room for the longest such thing.
+type Lead = [u8; size_of::<WriteHeader>() + size_of::<ExtendedHeader>()];
 
 /// An open file, and the framing that it understands.
 pub(crate) struct Channel<S> {
@@ -30,10 +31,10 @@ enum Framing {
     Write,
 }
 
-/// With `write` framing the private reply starts right at the end of the neutral one.
+/// Two values with no padding between them.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
-struct Replies<N, P>(N, P);
+struct Packed<A, B>(A, B);
 
 impl<S: Syscalls> Channel<S> {
     pub(crate) fn new(backend: S) -> Self {
@@ -44,6 +45,7 @@ impl<S: Syscalls> Channel<S> {
         &self.backend
     }
 
+    #[inline]
     pub(crate) fn is_inherited(&self) -> bool {
         self.backend.process() != self.process
     }
@@ -55,7 +57,7 @@ impl<S: Syscalls> Channel<S> {
     /// As for [`execute`](Self::execute).
     pub(crate) unsafe fn get_context<R: Plain>(
         &mut self,
-        private: &[u8],
+        private: &impl Plain,
     ) -> Result<(abi::GetContextReply, R), Error> {
         // SAFETY: the caller's contract.
         let get = |channel: &Self| unsafe { channel.execute(&GetContext {}, private) };
@@ -72,18 +74,19 @@ impl<S: Syscalls> Channel<S> {
     ///
     /// `private` and `R` are as large as what the driver copies, and the command's effects are the
     /// caller's to allow.
+    #[inline]
     pub(crate) unsafe fn execute<C: Command, R: Plain>(
         &self,
         request: &C,
-        private: &[u8],
+        private: &impl Plain,
     ) -> Result<(C::Reply, R), Error> {
         const { assert!(size_of::<R>().is_multiple_of(4), "private data is counted in words") };
-        let shape = const { C::VERB.shape().unwrap() };
-        let mut replies = Replies::<C::Reply, R>::new_zeroed();
-        // SAFETY: the caller's contract.
-        unsafe {
-            self.submit(C::VERB, shape, request.as_bytes(), private, replies.as_mut_bytes())
-        }?;
+        // With `write` framing the private reply starts right at the end of the neutral one.
+        let mut replies = Packed::<C::Reply, R>::new_zeroed();
+        let message = Message::new::<C>(0, size_of_val(private), replies.as_mut_bytes());
+        let frame = Packed(message.lead(), Packed(*request, *private));
+        // SAFETY: the message is that of the frame, and `replies` lives; the rest is the caller's contract.
+        self.run(C::VERB, || unsafe { self.submit(message, frame.as_bytes()) })?;
         Ok((replies.0, replies.1))
     }
 
@@ -96,12 +99,17 @@ impl<S: Syscalls> Channel<S> {
         tail: &[u8],
     ) -> Result<C::Reply, Error> {
         const { assert!(C::VERB.has_tail()) };
-        let mut frame = Frame::new();
-        let request = concatenate(&mut frame, [request.as_bytes(), tail])
-            .map_err(|errno| Error::Command { verb: C::VERB, fault: errno.into() })?;
-        let (shape, mut reply) = (const { C::VERB.shape().unwrap() }, C::Reply::new_zeroed());
-        // SAFETY: the caller's contract.
-        unsafe { self.submit(C::VERB, shape, request, &[], reply.as_mut_bytes()) }.map(|()| reply)
+        let mut reply = C::Reply::new_zeroed();
+        let message = Message::new::<C>(tail.len(), 0, reply.as_mut_bytes());
+        self.run(C::VERB, || {
+            let mut frame = Vec::<u8, TAILED_CAPACITY>::new();
+            for part in [&message.lead(), request.as_bytes(), tail] {
+                frame.extend_from_slice(part).map_err(|_| Errno::E2BIG)?;
+            }
+            // SAFETY: as in `execute`.
+            unsafe { self.submit(message, &frame) }
+        })?;
+        Ok(reply)
     }
 
     pub(crate) fn query_mr(&self, handle: u32) -> Result<QueryMrReply, Error> {
@@ -109,16 +117,17 @@ impl<S: Syscalls> Channel<S> {
         let mut field = reply.as_mut_bytes().as_mut_ptr().expose_provenance() as u64;
         let [lkey, rkey, length, iova] = QUERY_MR_OUTPUTS.map(|(id, len)| {
             field += len as u64;
-            attribute(id, len, field - len as u64)
+            buffer(id, len, field - len as u64)
         });
-        let handle = attribute(abi::ATTR_QUERY_MR_HANDLE, 0, handle.into());
+        let handle = Some(attribute(abi::ATTR_QUERY_MR_HANDLE, 0, handle.into()));
         // SAFETY: the outputs are the fields of `reply`, and a query changes nothing.
         self.run(Verb::QueryMr, || unsafe {
-            self.ioctl(abi::OBJECT_MR, abi::METHOD_QUERY_MR, &[handle, lkey, rkey, length, iova])
+            self.ioctl(abi::OBJECT_MR, abi::METHOD_QUERY_MR, [handle, lkey, rkey, length, iova])
         })?;
         Ok(reply)
     }
 
+    #[inline]
     fn run(&self, verb: Verb, call: impl FnOnce() -> Result<(), Fault>) -> Result<(), Error> {
         // The kernel would let a child change its parent's objects through `ioctl`.
         if self.is_inherited() {
@@ -127,143 +136,147 @@ impl<S: Syscalls> Channel<S> {
         call().map_err(|fault| Error::Command { verb, fault })
     }
 
+    /// Inlined, since nearly all of either framing is constant for a given command.
+    ///
     /// # Safety
     ///
-    /// As for [`execute`](Self::execute); `replies` holds the neutral reply, then the private one.
-    #[inline]
-    unsafe fn submit(
-        &self,
-        verb: Verb,
-        shape: Shape,
-        request: &[u8],
-        private: &[u8],
-        replies: &mut [u8],
-    ) -> Result<(), Error> {
-        let message = Message {
-            shape,
-            request,
-            private,
-            reply_address: replies.as_mut_ptr().expose_provenance() as u64,
-            private_reply_len: replies.len().saturating_sub(shape.reply_len),
-        };
-        let frame = &mut Frame::new();
-        self.run(verb, || match self.framing {
-            // SAFETY: the frame points only at `replies`; the rest is the caller's contract.
-            Framing::Write => unsafe { self.backend.write(message.write_frame(frame)?) },
-            // SAFETY: the attributes point only at `neutral`, `private` and `replies`.
-            Framing::Ioctl => unsafe {
-                let neutral = concatenate(frame, [message.pointer(), message.request])?;
-                let attributes = message.attributes(neutral);
-                self.ioctl(abi::OBJECT_DEVICE, abi::METHOD_INVOKE_WRITE, &attributes)
-            },
-        })
+    /// As for [`execute`](Self::execute). `frame` is the message's lead, request and private data,
+    /// and the buffer for its replies lives.
+    #[inline(always)]
+    unsafe fn submit(&self, message: Message, frame: &[u8]) -> Result<(), Fault> {
+        let last = |len: usize| frame.get(size_of::<Lead>() - len..).ok_or(Errno::EINVAL);
+        // SAFETY: either framing points only into `frame` and at the replies.
+        unsafe {
+            match self.framing {
+                Framing::Write => self.backend.write(last(message.lead_len())?),
+                Framing::Ioctl => {
+                    let attributes = message.attributes(last(message.shape.pointer_len())?)?;
+                    self.ioctl(abi::OBJECT_DEVICE, abi::METHOD_INVOKE_WRITE, attributes)
+                }
+            }
+        }
     }
 
     /// # Safety
     ///
     /// As for [`Syscalls::ioctl`].
-    unsafe fn ioctl(
-        &self,
-        object: u16,
-        method: u16,
-        attributes: &[Attribute],
-    ) -> Result<(), Fault> {
+    #[inline(always)]
+    unsafe fn ioctl(&self, object: u16, method: u16, attributes: Attributes) -> Result<(), Fault> {
+        let (mut present, mut count) = ([Attribute::default(); MAX_ATTRIBUTES], 0);
+        for attribute in attributes {
+            if let (Some(place), Some(attribute)) = (present.get_mut(count), attribute) {
+                (*place, count) = (attribute, count + 1);
+            }
+        }
+        let len = size_of::<IoctlHeader>() + count * size_of::<Attribute>();
         let header = IoctlHeader {
-            length: (size_of::<IoctlHeader>() + size_of_val(attributes)) as u16,
+            length: len as u16,
             object_id: object,
             method_id: method,
-            num_attrs: attributes.len() as u16,
+            num_attrs: count as u16,
             driver_id: self.backend.driver().id.0,
             ..IoctlHeader::default()
         };
-        let frame = &mut Frame::new();
-        let frame = concatenate(frame, [header.as_bytes(), attributes.as_bytes()])?;
+        let mut frame = Packed(header, present);
         // SAFETY: the caller's contract.
-        unsafe { self.backend.ioctl(frame) }
+        unsafe { self.backend.ioctl(frame.as_mut_bytes().get_mut(..len).ok_or(Errno::E2BIG)?) }
     }
 }
 
-/// One command, ready for either framing.
-struct Message<'a> {
+type Attributes = [Option<Attribute>; MAX_ATTRIBUTES];
+
+/// The sizes of one command's parts, and where its replies go.
+#[derive(Clone, Copy)]
+struct Message {
     shape: Shape,
-    request: &'a [u8],
-    private: &'a [u8],
+    /// With its tail.
+    request_len: usize,
+    private_len: usize,
     reply_address: u64,
     private_reply_len: usize,
 }
 
-impl Message<'_> {
-    /// The reply pointer, if the kernel declares one ahead of the request.
-    #[inline]
-    fn pointer(&self) -> &[u8] {
-        self.reply_address.as_bytes().get(..self.shape.pointer_len()).unwrap_or_default()
+impl Message {
+    #[inline(always)]
+    fn new<C: Command>(tail_len: usize, private_len: usize, replies: &mut [u8]) -> Self {
+        let shape = const { C::VERB.shape().unwrap() };
+        Self {
+            shape,
+            request_len: shape.request_len + tail_len,
+            private_len,
+            reply_address: replies.as_mut_ptr().expose_provenance() as u64,
+            private_reply_len: replies.len().saturating_sub(shape.reply_len),
+        }
     }
 
-    #[inline]
-    fn write_frame<'f>(&self, frame: &'f mut Frame) -> Result<&'f mut [u8], Errno> {
-        let (pointer, request) = (self.pointer(), self.request);
+    /// How much of its [`Lead`] is used.
+    #[inline(always)]
+    fn lead_len(self) -> usize {
+        let extension = if self.shape.is_extended() { size_of::<ExtendedHeader>() } else { 0 };
+        size_of::<WriteHeader>() + extension + self.shape.pointer_len()
+    }
+
+    #[inline(always)]
+    fn lead(self) -> Lead {
         let Shape { number: command, reply_len, .. } = self.shape;
         let replies_len = reply_len + self.private_reply_len;
-        if !self.shape.is_extended() {
-            let len = size_of::<WriteHeader>() + pointer.len() + request.len() + self.private.len();
-            let header =
-                WriteHeader { command, in_words: words(len, 4), out_words: words(replies_len, 4) };
-            return concatenate(frame, [header.as_bytes(), pointer, request, self.private]);
+        if self.shape.is_extended() {
+            let (in_words, out_words) = (words(self.request_len, 8), words(reply_len, 8));
+            let extension = ExtendedHeader {
+                response: if replies_len == 0 { 0 } else { self.reply_address },
+                provider_in_words: words(self.private_len, 8),
+                provider_out_words: words(self.private_reply_len, 8),
+                cmd_hdr_reserved: 0,
+            };
+            return transmute!(Packed(WriteHeader { command, in_words, out_words }, extension));
         }
-        let header = WriteHeader {
-            command,
-            in_words: words(request.len(), 8),
-            out_words: words(reply_len, 8),
-        };
-        let extension = ExtendedHeader {
-            response: if replies_len == 0 { 0 } else { self.reply_address },
-            provider_in_words: words(self.private.len(), 8),
-            provider_out_words: words(self.private_reply_len, 8),
-            cmd_hdr_reserved: 0,
-        };
-        concatenate(frame, [header.as_bytes(), extension.as_bytes(), request, self.private])
+        let in_words = words(self.lead_len() + self.request_len + self.private_len, 4);
+        let header = WriteHeader { command, in_words, out_words: words(replies_len, 4) };
+        match self.shape.pointer_len() {
+            0 => transmute!(Packed([0_u64; 2], header)),
+            _ => transmute!(Packed(0_u64, Packed(header, self.reply_address))),
+        }
     }
 
-    fn attributes(&self, neutral: &[u8]) -> Vec<Attribute, MAX_ATTRIBUTES> {
+    /// `inputs` is the reply pointer if the request has one, the request, and the private data.
+    #[inline(always)]
+    fn attributes(self, inputs: &[u8]) -> Result<Attributes, Errno> {
+        let neutral_len = self.shape.pointer_len() + self.request_len;
+        let (neutral, private) = inputs.split_at_checked(neutral_len).ok_or(Errno::EINVAL)?;
         let private_reply = self.reply_address + self.shape.reply_len as u64;
-        let mut attributes = Vec::from_array([
+        Ok([
             input(abi::ATTR_WRITE_CMD, u64::from(self.shape.number).as_bytes()),
             input(abi::ATTR_CORE_IN, neutral),
-            attribute(abi::ATTR_CORE_OUT, self.shape.reply_len, self.reply_address),
-            input(abi::ATTR_UHW_IN, self.private),
-            attribute(abi::ATTR_UHW_OUT, self.private_reply_len, private_reply),
-        ]);
-        attributes.retain(|attribute| attribute.len != 0);
-        attributes
+            buffer(abi::ATTR_CORE_OUT, self.shape.reply_len, self.reply_address),
+            input(abi::ATTR_UHW_IN, private),
+            buffer(abi::ATTR_UHW_OUT, self.private_reply_len, private_reply),
+        ])
     }
 }
 
+#[inline]
 fn words(bytes: usize, word: usize) -> u16 {
     (bytes / word) as u16
 }
 
-/// Fills the caller's frame, since returning one would copy all of its capacity.
 #[inline]
-fn concatenate<'f, const N: usize>(
-    frame: &'f mut Frame,
-    parts: [&[u8]; N],
-) -> Result<&'f mut [u8], Errno> {
-    for part in parts {
-        frame.extend_from_slice(part).map_err(|_| Errno::E2BIG)?;
-    }
-    Ok(frame)
-}
-
 fn attribute(attr_id: u16, len: usize, data: u64) -> Attribute {
     Attribute { attr_id, len: len as u16, flags: abi::ATTR_F_MANDATORY, attr_data: 0, data }
 }
 
+/// An empty buffer is left out.
+#[inline]
+fn buffer(id: u16, len: usize, data: u64) -> Option<Attribute> {
+    (len != 0).then(|| attribute(id, len, data))
+}
+
 /// The kernel reads an input of up to 8 bytes from the attribute itself, not through a pointer.
-fn input(id: u16, bytes: &[u8]) -> Attribute {
+#[inline]
+fn input(id: u16, bytes: &[u8]) -> Option<Attribute> {
     let mut data = 0_u64;
     match data.as_mut_bytes().get_mut(..bytes.len()) {
         Some(inline) => inline.copy_from_slice(bytes),
         None => data = bytes.as_ptr().expose_provenance() as u64,
     }
-    attribute(id, bytes.len(), data)
+    buffer(id, bytes.len(), data)
 }

@@ -87,11 +87,13 @@ struct Shape {
 }
 
 impl Shape {
+    #[inline]
     const fn is_extended(self) -> bool {
         self.number & COMMAND_FLAG_EXTENDED != 0
     }
 
     /// The bytes of the reply pointer that lead the request. An extended command has it in its header.
+    #[inline]
     const fn pointer_len(self) -> usize {
         if self.reply_len == 0 || self.is_extended() { 0 } else { size_of::<u64>() }
     }
@@ -174,6 +176,7 @@ macro_rules! commands {
             /// Every verb that has a `write` form.
             pub const NUMBERED: &[Self] = &[$(Self::$name),*];
 
+            #[inline]
             const fn shape(self) -> Option<Shape> {
                 match self {
                     $(Self::$name => Some(Shape {
