@@ -48,18 +48,22 @@ unsafe impl Send for Span {}
 unsafe impl Sync for Span {}
 
 impl Span {
+    #[inline]
     pub(crate) fn start(self) -> *mut u8 {
         self.bytes.as_ptr().cast()
     }
 
+    #[inline]
     pub(crate) fn address(self) -> u64 {
         self.start().expose_provenance() as u64
     }
 
+    #[inline]
     pub(crate) fn len(self) -> u64 {
         self.bytes.len() as u64
     }
 
+    #[inline]
     pub(crate) fn addresses(self) -> Option<Range<usize>> {
         Some(self.start().addr()..self.start().addr().checked_add(self.bytes.len())?)
     }

@@ -10,7 +10,10 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 use fastrand::Rng;
-use mlx4::{Access, Cache, CacheLimits, CacheSlot, Context, Error, Memory, OwnedCache, Slot};
+use mlx4::{
+    Access, Cache, CacheLimits, CacheSlot, Cached, Context, Error, Memory, OwnedCache, Provider,
+    Slot,
+};
 use mlx4_sim::SimCard;
 
 use crate::measure::{compare, time};
@@ -121,6 +124,13 @@ fn contender<'a>(
     })
 }
 
+/// Opaque, so that the compiler cannot cancel a get against its release.
+#[inline(always)]
+fn use_key(keys: &Cached<'_, '_, impl Provider>) -> u32 {
+    black_box(());
+    keys.lkey()
+}
+
 #[inline(never)]
 fn sum_keys(ranges: &[Range], get: impl Fn(Range) -> Result<u32, Error>) -> Result<u64, Error> {
     ranges.iter().try_fold(0, |sum, &range| Ok(sum + u64::from(get(range)?)))
@@ -166,11 +176,11 @@ impl crate::Case for Case {
         let round = if self.misses { ROUND / 8 } else { longer.get() * ROUND };
         let rounds = || requests.chunks(round).cycle();
         let get_safe = |Range { start, len }| {
-            Ok(black_box(&safe).get(start - base..start - base + len, ACCESS)?.lkey())
+            Ok(use_key(&safe.get(start - base..start - base + len, ACCESS)?))
         };
         let get_raw = |Range { start, len }| {
             let bytes = ptr::slice_from_raw_parts(ptr::with_exposed_provenance(start), len);
-            Ok(black_box(&raw).get(bytes, ACCESS)?.lkey())
+            Ok(use_key(&raw.get(bytes, ACCESS)?))
         };
         let contenders: [crate::measure::Round<'_>; 3] = [
             &mut contender(&buffers, rounds(), |ranges| sum_keys(ranges, get_safe))?,

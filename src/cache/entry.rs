@@ -1,11 +1,13 @@
-//! A cache's entries, and the order in which the idle ones were used.
+//! A cache's entries, and the order in which they were last released.
 
 use core::cell::Cell;
+use core::num::NonZeroU32;
 use core::ops::Range;
 
 use zerocopy::{FromBytes, IntoBytes, KnownLayout};
 
 use crate::Access;
+use crate::sys::ForkMark;
 
 /// An index into [`Entries`]. It is zero, or one that [`Entries::vacancy`] gave.
 #[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, KnownLayout)]
@@ -54,13 +56,14 @@ pub(super) struct Entry {
     pub(super) offer: Cell<u64>,
     /// Wide enough that forgotten uses cannot wrap it.
     pub(super) uses: Cell<u64>,
+    pub(super) handle: Cell<u32>,
     pub(super) lkey: Cell<u32>,
     pub(super) rkey: Cell<u32>,
-    older: Cell<Id>,
-    newer: Cell<Id>,
+    /// Where the index has filed it.
+    pub(super) level: Cell<u32>,
+    pub(super) bucket: Cell<u32>,
     /// In its bucket of the index, or among the vacant entries.
     pub(super) next: Cell<Id>,
-    pub(super) handle: Cell<u32>,
     /// Its fork mark, or zero.
     pub(super) mark: Cell<u32>,
     /// One more than the context's slot that has taken the registration over, or zero.
@@ -90,13 +93,24 @@ impl Entry {
         self.start.get()..self.start.get() + self.len.get()
     }
 
+    #[inline]
+    pub(super) fn overlaps(&self, range: &Range<u64>) -> bool {
+        self.range().start < range.end && range.start < self.range().end
+    }
+
+    #[inline]
+    pub(super) fn fork_mark(&self) -> Option<ForkMark> {
+        NonZeroU32::new(self.mark.get()).map(ForkMark)
+    }
+
     pub(super) fn access(&self) -> Access {
         Access::from_bits_truncate(self.offer.get() as u32)
     }
 
+    /// Whether a larger entry could stand in for it.
     #[inline]
-    pub(super) fn is_local(&self) -> bool {
-        self.offer.get() & Self::LOCAL != 0
+    pub(super) fn is_spare(&self) -> bool {
+        self.offer.get() & Self::LOCAL != 0 && self.uses.get() == 0
     }
 
     #[inline(always)]
@@ -105,19 +119,29 @@ impl Entry {
     }
 }
 
-/// The entries. Those with no uses form a ring through [`Id::NONE`], from the oldest to the newest.
+/// An entry's neighbours in age. A hit writes those of two other entries, so they lie apart from
+/// the entries, in a table that is small enough to stay near the CPU.
+#[derive(FromBytes, IntoBytes, KnownLayout)]
+#[repr(C)]
+pub(super) struct Links {
+    older: Cell<Id>,
+    newer: Cell<Id>,
+}
+
+/// The entries. Those that are occupied form a ring through [`Id::NONE`], from the oldest to the newest.
 pub(super) struct Entries<'s> {
     all: &'s [Entry],
+    ring: Ring<'s>,
     vacant: Cell<Id>,
 }
 
 impl<'s> Entries<'s> {
     /// # Safety
     ///
-    /// `all` is zeroed and not empty. Every id that the result is given is one of its own.
-    pub(super) unsafe fn new(all: &'s [Entry]) -> Self {
-        let entries = Self { all, vacant: Cell::new(Id::NONE) };
-        entries.ids().rev().for_each(|id| entries.vacate(id));
+    /// The tables are zeroed, equally long and not empty. Every id that the result is given is one of its own.
+    pub(super) unsafe fn new(all: &'s [Entry], links: &'s [Links]) -> Self {
+        let entries = Self { all, ring: Ring(links), vacant: Cell::new(Id::NONE) };
+        entries.ids().rev().for_each(|id| entries.get(id).next.set(entries.vacant.replace(id)));
         entries
     }
 
@@ -137,35 +161,58 @@ impl<'s> Entries<'s> {
         self.vacant.get().some()
     }
 
+    /// Takes it, as the newest.
     #[inline]
     pub(super) fn occupy(&self, vacancy: Id) -> &'s Entry {
         self.vacant.set(self.get(vacancy).next.get());
+        self.ring.link_newest(vacancy);
         self.get(vacancy)
     }
 
     #[inline]
     pub(super) fn vacate(&self, id: Id) {
+        self.ring.unlink(id);
         self.get(id).len.set(0);
         self.get(id).next.set(self.vacant.replace(id));
     }
 
     #[inline]
     pub(super) fn oldest(&self) -> Option<Id> {
-        self.get(Id::NONE).newer.get().some()
+        self.ring.links(Id::NONE).newer.get().some()
+    }
+
+    /// Makes an occupied entry the newest.
+    #[inline(always)]
+    pub(super) fn renew(&self, id: Id) {
+        let ring = self.ring;
+        ring.unlink(id);
+        ring.link_newest(id);
+    }
+}
+
+/// Copied, so that its address stays in a register while links are written.
+#[derive(Clone, Copy)]
+struct Ring<'s>(&'s [Links]);
+
+impl<'s> Ring<'s> {
+    #[inline(always)]
+    fn links(self, id: Id) -> &'s Links {
+        // SAFETY: the contract of `Entries::new`.
+        unsafe { self.0.get_unchecked(id.0 as usize) }
     }
 
     #[inline(always)]
-    pub(super) fn link_newest(&self, id: Id) {
-        let older = self.get(Id::NONE).older.replace(id);
-        self.get(older).newer.set(id);
-        self.get(id).older.set(older);
-        self.get(id).newer.set(Id::NONE);
+    fn link_newest(self, id: Id) {
+        let older = self.links(Id::NONE).older.replace(id);
+        self.links(older).newer.set(id);
+        self.links(id).older.set(older);
+        self.links(id).newer.set(Id::NONE);
     }
 
     #[inline(always)]
-    pub(super) fn unlink(&self, entry: &Entry) {
-        let (older, newer) = (entry.older.get(), entry.newer.get());
-        self.get(older).newer.set(newer);
-        self.get(newer).older.set(older);
+    fn unlink(self, id: Id) {
+        let (older, newer) = (self.links(id).older.get(), self.links(id).newer.get());
+        self.links(older).newer.set(newer);
+        self.links(newer).older.set(older);
     }
 }

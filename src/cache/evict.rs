@@ -1,13 +1,12 @@
 //! Ending entries: to make room, on invalidation, and with the cache.
 
 use core::mem::{self, ManuallyDrop};
-use core::num::NonZeroU32;
 use core::ops::{ControlFlow, Range};
 
 use super::Cache;
 use super::entry::{Entry, Id};
+use crate::abi::DeregMr;
 use crate::holdings::{Claim, Object};
-use crate::sys::ForkMark;
 use crate::table::Lease;
 use crate::{Error, Provider};
 
@@ -47,7 +46,7 @@ impl<'c, P: Provider> Cache<'c, P> {
             if entry.is_indexed() || entry.uses.get() != 0 {
                 continue;
             }
-            if entry.range().start < range.end && range.start < entry.range().end {
+            if entry.overlaps(range) {
                 outcome = outcome.and(self.retire(id));
             } else {
                 self.counters.has_stranded.set(true);
@@ -85,49 +84,51 @@ impl<'c, P: Provider> Cache<'c, P> {
 
     #[cold]
     pub(super) fn retire_released(&self, id: Id) {
-        // A drop has nobody to report to. The entry stays among the idle ones, to be evicted.
+        // A drop has nobody to report to. The entry stays, to be evicted.
         let _ = self.retire(id);
     }
 
     /// Deregisters the entry that has been idle longest, passing over any that cannot go.
-    #[inline]
+    #[inline(never)]
     pub(super) fn evict_oldest(&self) -> Result<(), Error> {
         let (entries, mut failure) = (self.counters.entries.get(), None);
         for id in (0..entries).map_while(|_| self.entries.oldest()) {
-            match self.discard(id) {
-                Ok(()) => {
+            match (self.entries.get(id).uses.get() == 0).then(|| self.discard(id)) {
+                Some(Ok(())) => {
                     self.counters.evictions.update(|evictions| evictions.wrapping_add(1));
                     return Ok(());
                 }
-                Err(Error::InUse(_)) => {}
-                Err(error) => failure = Some(error),
+                None | Some(Err(Error::InUse(_))) => {}
+                Some(Err(error)) => failure = Some(error),
             }
-            self.entries.unlink(self.entries.get(id));
-            self.entries.link_newest(id);
+            self.entries.renew(id);
         }
         let pinned_bytes = self.counters.pinned_bytes.get();
         Err(failure.unwrap_or(Error::CacheBusy { entries, pinned_bytes }))
     }
 
     /// Deregisters an entry that has no uses. If that fails, the entry is as it was.
-    #[inline]
+    #[inline(always)]
     pub(super) fn discard(&self, id: Id) -> Result<(), Error> {
         let (context, entry) = (self.pd.context, self.entries.get(id));
         match self.lease_of(entry) {
-            None => context.settle(&mut claim_of(entry))?,
+            // SAFETY: the entry owns both, and has no uses. The mark goes after its registration.
+            None => unsafe {
+                context.destroy(&DeregMr { mr_handle: entry.handle.get() })?;
+                context.unmark(entry.fork_mark());
+            },
             Some(mut lease) => context.destroy_now(&mut lease, "buffers")?,
         }
         self.vacate(id);
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn vacate(&self, id: Id) {
         let entry = self.entries.get(id);
         drop(self.lease_of(entry).map(ManuallyDrop::into_inner));
         entry.slot.set(0);
         self.index.remove(&self.entries, id);
-        self.entries.unlink(entry);
         self.counters.entries.update(|entries| entries - 1);
         self.counters.pinned_bytes.update(|pinned| pinned - self.pinned_by(&entry.range()));
         self.entries.vacate(id);
@@ -158,18 +159,14 @@ impl<'c, P: Provider> Cache<'c, P> {
             if self.occupied().any(frees_slot) { context.lease() } else { Err(full) }
         })?;
         let number = u32::try_from(lease.index() + 1).or(Err(Error::StaleHandle))?;
-        let claim = Claim { pd: Some(self.home.hold()), ..claim_of(entry) };
+        let (object, mark) = (Some(Object::Region(entry.handle.get())), entry.fork_mark());
+        let claim = Claim { object, mark, pd: Some(self.home.hold()), backing: None };
         lease.update(|holdings| holdings.main = claim);
         let (lkey, iova) = (entry.lkey.get(), entry.start.get());
         lease.slot.view.publish(context.id(), lkey, iova, entry.access(), None);
         entry.slot.set(number);
         Ok(ManuallyDrop::new(lease))
     }
-}
-
-fn claim_of(entry: &Entry) -> Claim {
-    let mark = NonZeroU32::new(entry.mark.get()).map(ForkMark);
-    Claim { object: Some(Object::Region(entry.handle.get())), mark, ..Claim::default() }
 }
 
 impl<P: Provider> Drop for Cache<'_, P> {
@@ -180,9 +177,7 @@ impl<P: Provider> Drop for Cache<'_, P> {
         for id in self.occupied() {
             let entry = self.entries.get(id);
             // A use that is left was forgotten.
-            if entry.uses.replace(0) != 0 {
-                self.entries.link_newest(id);
-            }
+            entry.uses.set(0);
             if self.retire(id).is_err() {
                 match self.lease_for(entry) {
                     // The slot keeps it for `Context::sweep`.

@@ -4,8 +4,8 @@
 //! are as large as it is. So whatever overlaps a byte is in one of two buckets at each level. In
 //! front of that, hints remember which entry served a page last.
 //!
-//! An interval tree would do the same job, but walking and rebalancing one takes
-//! longer than everything else that a miss does.
+//! An interval tree would do the same job, but walking and rebalancing one takes longer than
+//! everything else that a miss does.
 
 use core::cell::Cell;
 use core::iter;
@@ -15,8 +15,8 @@ use super::entry::{Entries, Entry, Id, Request};
 
 /// log2 of the finest granule, and of how much larger each next one is.
 const FINEST: u32 = 12;
-const STEP: u32 = 2;
-const LEVELS: usize = ((u64::BITS - FINEST) / STEP) as usize;
+const STEP: u32 = 3;
+const LEVELS: u32 = (u64::BITS - FINEST) / STEP;
 
 /// A hint is an id, and above it some bits of the hash that it is for.
 pub(super) const ID_BITS: u32 = 22;
@@ -31,15 +31,10 @@ fn hash(key: u64) -> u64 {
     key.wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
-/// The place that the top bits of `hash` pick.
-///
-/// # Safety
-///
-/// `table` is not empty, and is shorter than 2³².
+/// The place in a table of `len` that the top bits of `hash` pick: a fraction below one, times `len`.
 #[inline(always)]
-unsafe fn pick<T>(table: &[T], hash: u64) -> &T {
-    // SAFETY: the product of a fraction below one and the length is below the length.
-    unsafe { table.get_unchecked((((hash >> 32) * table.len() as u64) >> 32) as usize) }
+fn pick(len: usize, hash: u64) -> usize {
+    ((u128::from(hash) * len as u128) >> u64::BITS) as usize
 }
 
 pub(super) struct Index<'s> {
@@ -47,7 +42,7 @@ pub(super) struct Index<'s> {
     buckets: &'s [Cell<Id>],
     /// A bit for each level that has entries, and how many those are.
     levels: Cell<u32>,
-    populations: [Cell<u32>; LEVELS],
+    populations: [Cell<u32>; u32::BITS as usize],
 }
 
 impl<'s> Index<'s> {
@@ -63,8 +58,8 @@ impl<'s> Index<'s> {
     fn hints(&self, request: Request) -> (&HintPair, u32) {
         let exact = request.start ^ request.len.rotate_left(40) ^ request.offer().rotate_left(56);
         let hash = hash(if request.is_exact() { exact } else { request.start >> FINEST });
-        // SAFETY: the contract of `new`.
-        (unsafe { pick(self.hints, hash) }, hash as u32 & !ID_MASK)
+        // SAFETY: the table is not empty, so the place lies in it.
+        (unsafe { self.hints.get_unchecked(pick(self.hints.len(), hash)) }, hash as u32 & !ID_MASK)
     }
 
     /// The entry that most likely serves `request`; it may be any.
@@ -85,41 +80,50 @@ impl<'s> Index<'s> {
     }
 
     #[inline]
-    fn bucket(&self, level: u32, granule: u64) -> &Cell<Id> {
-        // SAFETY: the contract of `new`.
-        unsafe { pick(self.buckets, hash(granule ^ u64::from(level) << (u64::BITS - FINEST))) }
+    fn bucket_for(&self, hash: u64) -> u32 {
+        pick(self.buckets.len(), hash) as u32
     }
 
     #[inline]
+    fn bucket(&self, bucket: u32) -> &Cell<Id> {
+        // SAFETY: it is zero or from `bucket_for`, and the table is not empty.
+        unsafe { self.buckets.get_unchecked(bucket as usize) }
+    }
+
+    #[inline(always)]
     pub(super) fn insert(&self, id: Id, entry: &Entry) {
-        let (level, granule) = place(entry);
-        entry.next.set(self.bucket(level, granule).replace(id));
-        self.count(level, 1);
+        let level = level_for(entry.len.get());
+        let bucket = self.bucket_for(granule_hash(level, entry.start.get() >> shift(level)));
+        entry.level.set(level);
+        entry.bucket.set(bucket);
+        entry.next.set(self.bucket(bucket).replace(id));
+        self.population(level).update(|count| count + 1);
+        self.levels.update(|levels| levels | 1 << level);
     }
 
     /// Takes an entry out, so that it serves no more requests.
-    #[inline]
+    #[inline(always)]
     pub(super) fn remove(&self, entries: &Entries<'s>, id: Id) {
         let entry = entries.get(id);
         if entry.offer.replace(0) == 0 {
             return;
         }
-        let (level, granule) = place(entry);
-        let mut links = iter::successors(Some(self.bucket(level, granule)), |link| {
+        let mut links = iter::successors(Some(self.bucket(entry.bucket.get())), |link| {
             link.get().some().map(|id| &entries.get(id).next)
         });
         if let Some(link) = links.find(|link| link.get() == id) {
             link.set(entry.next.get());
         }
-        self.count(level, -1);
+        let level = entry.level.get();
+        self.population(level).update(|count| count - 1);
+        if self.population(level).get() == 0 {
+            self.levels.update(|levels| levels & !(1 << level));
+        }
     }
 
     #[inline]
-    fn count(&self, level: u32, change: i32) {
-        let Some(population) = self.populations.get(level as usize) else { return };
-        population.update(|count| count.wrapping_add_signed(change));
-        let occupied = u32::from(population.get() != 0);
-        self.levels.update(|levels| levels & !(1 << level) | occupied << level);
+    fn population(&self, level: u32) -> &Cell<u32> {
+        &self.populations[level as usize % self.populations.len()]
     }
 
     /// Shows `visit` the entries that overlap `range`, which is not empty, until it breaks. It may
@@ -132,25 +136,27 @@ impl<'s> Index<'s> {
         mut visit: impl FnMut(Id, &'s Entry) -> ControlFlow<T>,
     ) -> ControlFlow<T> {
         let mut offer = |id, entry: &'s Entry| {
-            let overlaps = entry.range().start < range.end && range.start < entry.range().end;
-            if overlaps { visit(id, entry) } else { ControlFlow::Continue(()) }
+            if entry.overlaps(&range) { visit(id, entry) } else { ControlFlow::Continue(()) }
         };
         let mut levels = self.levels.get();
         while levels != 0 {
-            let level = levels.trailing_zeros();
-            levels &= levels - 1;
-            let first = (range.start >> shift(level)).saturating_sub(1);
+            // The coarsest first: an entry that covers a long range is then found at once.
+            let level = levels.ilog2();
+            levels ^= 1 << level;
+            let first = range.start.saturating_sub((1 << shift(level)) - 1) >> shift(level);
             let end = ((range.end - 1) >> shift(level)) + 1;
             if end - first > self.buckets.len() as u64 {
                 let mut indexed = entries.ids().filter(|&id| entries.get(id).is_indexed());
                 return indexed.try_for_each(|id| offer(id, entries.get(id)));
             }
-            for granule in first..end {
-                let mut next = self.bucket(level, granule).get();
+            let (mut key, end) = (granule_hash(level, first), granule_hash(level, end));
+            while key != end {
+                let mut next = self.bucket(self.bucket_for(key)).get();
                 while let Some(id) = next.some() {
                     next = entries.get(id).next.get();
                     offer(id, entries.get(id))?;
                 }
+                key = key.wrapping_add(hash(1));
             }
         }
         ControlFlow::Continue(())
@@ -162,7 +168,7 @@ impl<'s> Index<'s> {
         &self,
         entries: &Entries<'s>,
         range: Range<u64>,
-        wanted: impl Fn(&Entry) -> bool,
+        mut wanted: impl FnMut(&Entry) -> bool,
     ) -> Option<Id> {
         let stop_at = |id, entry: &Entry| {
             if wanted(entry) { ControlFlow::Break(id) } else { ControlFlow::Continue(()) }
@@ -171,15 +177,20 @@ impl<'s> Index<'s> {
     }
 }
 
+/// That of the next granule is `hash(1)` more, and no two of a level are the same.
+#[inline]
+fn granule_hash(level: u32, granule: u64) -> u64 {
+    hash(granule + (u64::from(level) << (u64::BITS - FINEST)))
+}
+
 #[inline]
 fn shift(level: u32) -> u32 {
     FINEST + STEP * level
 }
 
-/// An entry's level and granule. No memory is larger than the coarsest granule, 2⁶² bytes.
+/// The level for an entry of `len` bytes. No memory is larger than the coarsest granule, 2⁶² bytes.
 #[inline]
-fn place(entry: &Entry) -> (u32, u64) {
-    let bits = u64::BITS - entry.len.get().saturating_sub(1).leading_zeros();
-    let level = bits.saturating_sub(FINEST).div_ceil(STEP).min(LEVELS as u32 - 1);
-    (level, entry.start.get() >> shift(level))
+fn level_for(len: u64) -> u32 {
+    let bits = (len.wrapping_sub(1) | ((1 << FINEST) - 1)).ilog2() + 1;
+    (bits - FINEST).div_ceil(STEP).min(LEVELS - 1)
 }

@@ -12,9 +12,10 @@ use core::fmt;
 pub use owned::OwnedCache;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use self::entry::{Entries, Entry, Id, Request};
+use self::entry::{Entries, Entry, Id, Links, Request};
 use self::index::{HintPair, Index};
 use crate::memory::Span;
+use crate::sys::Syscalls;
 use crate::table::Lease;
 use crate::{Access, Buffer, Error, Pd, Provider, RemoteRegion};
 
@@ -96,6 +97,8 @@ pub struct Cache<'c, P: Provider> {
     index: Index<'c>,
     counters: Counters,
     limits: CacheLimits,
+    /// The bits of an address that lie within a page.
+    in_page: u64,
     pd: Pd<'c, P>,
     /// Holds the protection domain, and the memory if that is the cache's own.
     home: Lease<'c>,
@@ -134,14 +137,16 @@ impl<'c, P: Provider> Cache<'c, P> {
     ) -> Result<Self, Error> {
         let count = slots.len();
         Error::check_limit("the number of slots", count as u64, Self::MAX_SLOTS as u64)?;
-        let (entries, hints, buckets) =
+        let (entries, links, hints, buckets) =
             carve(slots).ok_or(Error::Invalid("a cache needs at least one slot"))?;
         let mut home = pd.context.lease()?;
         home.update(|holdings| holdings.main.pd = Some(pd.hold()));
         // SAFETY: the tables are fresh, and the ids in them and in `index` all come from `entries`.
-        let (entries, index) = unsafe { (Entries::new(entries), Index::new(hints, buckets)) };
+        let (entries, index) =
+            unsafe { (Entries::new(entries, links), Index::new(hints, buckets)) };
         let counters = Counters::default();
-        Ok(Self { entries, index, counters, limits, pd: pd.share(), home, arena: None })
+        let in_page = pd.context.backend().page_size() as u64 - 1;
+        Ok(Self { entries, index, counters, limits, in_page, pd: pd.share(), home, arena: None })
     }
 
     /// Keys for `bytes`, which the card knows by the CPU's address. Their entry is in use, and so
@@ -170,9 +175,7 @@ impl<'c, P: Provider> Cache<'c, P> {
             id = self.find_or_admit(request.start, request.len, request.access)?;
         }
         let entry = self.entries.get(id);
-        if entry.uses.replace(entry.uses.get().wrapping_add(1)) == 0 {
-            self.entries.unlink(entry);
-        }
+        entry.uses.update(|uses| uses.wrapping_add(1));
         Ok(Cached { cache: self, entry, id, request })
     }
 
@@ -191,20 +194,21 @@ impl<'c, P: Provider> Cache<'c, P> {
     }
 }
 
-type Tables<'s> = (&'s [Entry], &'s [HintPair], &'s [Cell<Id>]);
+type Tables<'s> = (&'s [Entry], &'s [Links], &'s [HintPair], &'s [Cell<Id>]);
 
-/// Cuts the slots' bytes into three zeroed tables, none of them empty. Each is dense, so that a hit
+/// Cuts the slots' bytes into zeroed tables, none of them empty. Each is dense, so that a hit
 /// touches few cache lines.
 fn carve(slots: &mut [CacheSlot]) -> Option<Tables<'_>> {
     let count = slots.len();
-    // An entry needs a hint for each page that requests start in. More hints are displaced less, but
-    // in a large table they are also slower to reach.
-    let pairs = (7 * count).min(2 * count + (1 << 15));
     slots.zero();
     let (entries, rest) =
         <[Entry]>::mut_from_prefix_with_elems(slots.as_mut_bytes(), count + 1).ok()?;
+    let (links, rest) = <[Links]>::mut_from_prefix_with_elems(rest, count + 1).ok()?;
+    // An entry needs a hint for each page that requests start in. More hints are displaced less, but
+    // in a large table they are also slower to reach.
+    let pairs = (rest.len() / 2 / size_of::<HintPair>()).min(2 * count + (1 << 15));
     let (hints, rest) = <[HintPair]>::mut_from_prefix_with_elems(rest, pairs).ok()?;
-    Some((entries, hints, <[Cell<Id>]>::mut_from_bytes(rest).ok()?))
+    Some((entries, links, hints, <[Cell<Id>]>::mut_from_bytes(rest).ok()?))
 }
 
 impl<P: Provider> fmt::Debug for Cache<'_, P> {
@@ -263,13 +267,10 @@ impl<'c, P: Provider> Cached<'_, 'c, P> {
 impl<P: Provider> Drop for Cached<'_, '_, P> {
     #[inline(always)]
     fn drop(&mut self) {
-        let uses = self.entry.uses.get().wrapping_sub(1);
-        self.entry.uses.set(uses);
-        if uses == 0 {
-            self.cache.entries.link_newest(self.id);
-            if !self.entry.is_indexed() {
-                self.cache.retire_released(self.id);
-            }
+        self.entry.uses.update(|uses| uses.wrapping_sub(1));
+        self.cache.entries.renew(self.id);
+        if !self.entry.is_indexed() {
+            self.cache.retire_released(self.id);
         }
     }
 }

@@ -97,9 +97,9 @@ impl<P: Provider> Context<'_, P> {
         let nonce = self.backend().nonce()?;
         let iova = (nonce ^ (nonce << page_mask.count_ones())) & !page_mask & (u64::MAX >> 1);
         // SAFETY: nothing can reach a region that has no rights, in a domain that has no queue pair.
-        let marker = unsafe {
-            self.reg_mr(&Plan { pd_handle, span: byte, iova, access: Access::empty() }, claim)
-        }?;
+        let marker =
+            unsafe { self.reg_mr(&Plan { pd_handle, span: byte, iova, access: Access::empty() }) }?
+                .held_by(claim);
         Ok(Marker { handle: marker.keys.handle.into(), iova: iova.into() })
     }
 }

@@ -43,13 +43,15 @@ impl<P: Provider> Context<'_, P> {
     ) -> Result<Registered<P>, Error> {
         let address = plan.span.address();
         let agrees = |modulus: u64| (plan.iova ^ address) & modulus.wrapping_sub(1) == 0;
+        let is_direct = self.provider().iova_modulus().is_none_or(agrees);
+        let first = Plan { iova: if is_direct { plan.iova } else { address }, ..*plan };
         // SAFETY: the caller's contract, and each command is one that translates correctly.
         unsafe {
-            if self.provider().iova_modulus().is_none_or(agrees) {
-                return self.reg_mr(plan, claim);
+            let registered = self.reg_mr(&first)?.held_by(claim);
+            if is_direct {
+                return Ok(registered);
             }
-            let in_place = self.reg_mr(&Plan { iova: address, ..*plan }, claim)?;
-            self.rereg_mr(in_place.keys.handle, ReregFlags::TRANS, plan)
+            self.rereg_mr(registered.keys.handle, ReregFlags::TRANS, plan)
         }
     }
 

@@ -30,7 +30,16 @@ pub(crate) struct Registered<P: Provider> {
     pub(super) response: PrivateReply<P, RegMr>,
 }
 
+impl<P: Provider> Registered<P> {
+    /// Makes it the object of `claim`.
+    pub(super) fn held_by(self, claim: &mut Claim) -> Self {
+        claim.object = Some(Object::Region(self.keys.handle));
+        self
+    }
+}
+
 /// Refuses what the kernel would refuse, and what it would let pass but should not.
+#[inline]
 pub(crate) fn check_request<P: Provider>(
     context: &Context<'_, P>,
     iova: u64,
@@ -93,16 +102,13 @@ impl<P: Provider> Context<'_, P> {
         }
     }
 
-    /// Sends `reg_mr`, and records the new region in `claim`.
+    /// Sends `reg_mr`. The caller owns the new region.
     ///
     /// # Safety
     ///
-    /// The plan's memory stays valid, and is treated as its rights demand, until `claim` is settled.
-    pub(crate) unsafe fn reg_mr(
-        &self,
-        plan: &Plan,
-        claim: &mut Claim,
-    ) -> Result<Registered<P>, Error> {
+    /// The plan's memory stays valid, and is treated as its rights demand, until the region ends.
+    #[inline(always)]
+    pub(crate) unsafe fn reg_mr(&self, plan: &Plan) -> Result<Registered<P>, Error> {
         let request = RegMr {
             start: plan.span.address(),
             length: plan.span.len(),
@@ -114,7 +120,6 @@ impl<P: Provider> Context<'_, P> {
         let (reply, response) =
             unsafe { self.execute_private(&request, &self.provider().region_request(plan.access)) }
                 .map_err(|error| self.explain_pin_failure(error, request.length))?;
-        claim.object = Some(Object::Region(reply.mr_handle));
         Ok(Registered { keys: plan.keys(reply.mr_handle, reply.lkey, reply.rkey), response })
     }
 }
