@@ -1,7 +1,10 @@
 //! When objects end, and what happens when they cannot.
 
+use uverbs::abi::AllocPd;
 use uverbs::command::Verb;
-use uverbs::{Access, Change, Context, Errno, Error, Slot};
+use uverbs::sys::PageRequest;
+use uverbs::{Access, Change, Context, Errno, Error, Object, Remains, Slot};
+use zerocopy::FromZeros;
 
 use crate::bench::{Bench, SLOTS};
 use crate::pattern::Pattern;
@@ -61,6 +64,28 @@ pub(super) fn a_failed_drop_keeps_the_memory<P: Testable>(bench: &Bench<'_, P>) 
     bench.context.sweep()?;
     ensure!(bench.probe.held() == held - 1);
     fails_with!(bench.peer_reads(&remote, Pattern::Of(1))?, RemoteAccess);
+    Ok(())
+}
+
+pub(super) fn a_providers_remains_wait_for_a_sweep<P: Testable>(bench: &Bench<'_, P>) -> Outcome {
+    let (context, held) = (bench.context, bench.probe.held());
+    let retire = |object| {
+        let pages = context.allocate_pages(&PageRequest::new(1)).ok();
+        // SAFETY: the object and the pages are new, and nothing else uses them.
+        unsafe { context.retire([Remains { object, pages }, Remains::default()], None) };
+    };
+    // SAFETY: a new protection domain touches no memory.
+    let (reply, _) = unsafe { context.execute_private(&AllocPd {}, &FromZeros::new_zeroed()) }?;
+    bench.probe.fail(Verb::DeallocPd, 1, Errno::EIO);
+    retire(Some(Object::Pd(reply.pd_handle)));
+    ensure!(bench.probe.held() == held + 1 && context.slots_in_use() == 2);
+    context.sweep()?;
+    ensure!(bench.probe.held() == held && context.slots_in_use() == 1);
+
+    // What need not wait needs no slot.
+    let _domains = [(); SLOTS - 1].map(|()| context.create_pd().ok());
+    retire(None);
+    ensure!(bench.probe.held() == held);
     Ok(())
 }
 

@@ -39,6 +39,7 @@ pub(crate) fn cases<D: Driver, S: Syscalls>() -> impl Iterator<Item = Case<S>> {
             a_full_table_is_an_error,
             a_failed_destroy_can_be_repeated,
             a_failed_drop_keeps_the_memory,
+            a_providers_remains_wait_for_a_sweep,
             objects_of_two_contexts_do_not_mix,
         ],
         rereg: [
