@@ -4,7 +4,7 @@ use core::fmt;
 use core::ops::Range;
 use core::ptr::NonNull;
 
-use crate::sys::{PageRequest, Pages, Syscalls};
+use crate::sys::{ForkMark, PageRequest, Pages, Syscalls};
 use crate::table::Owner;
 use crate::{Context, Error, Provider};
 
@@ -240,5 +240,25 @@ impl<P: Provider> Context<'_, P> {
         }
         Error::check_limit("the length", request.len as u64, isize::MAX as u64 / 2)?;
         self.backend().allocate(request)
+    }
+
+    /// Protects memory that is about to be pinned from forks, unless the backend already has.
+    #[inline]
+    pub(crate) fn mark_for_fork(&self, span: Span) -> Result<Option<ForkMark>, Error> {
+        match span.addresses() {
+            Some(addresses) if !span.allocated => self.backend().mark_for_fork(addresses),
+            _ => Ok(None),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Syscalls::unmark`].
+    #[inline]
+    pub(crate) unsafe fn unmark(&self, mark: Option<ForkMark>) {
+        if let Some(mark) = mark {
+            // SAFETY: the caller's contract.
+            unsafe { self.backend().unmark(mark) };
+        }
     }
 }

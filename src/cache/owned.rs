@@ -13,6 +13,17 @@ use crate::{Access, Error, Memory, Pd, Provider, Rejected};
 /// for, and shows peers only that.
 ///
 /// The card may be writing any part, so the bytes can only be copied in and out.
+///
+/// ```
+#[doc = crate::mr::on_the_model!()]
+/// let mut entries = [const { CacheSlot::new() }; 16];
+/// let memory = context.allocate(1 << 20)?;
+/// let cache = OwnedCache::new(&pd, memory, &mut entries, CacheLimits::default())?;
+/// let key = cache.get(0..8192, Access::LOCAL_WRITE)?.lkey();
+/// assert_eq!(cache.get(100..200, Access::empty())?.lkey(), key);
+/// assert_eq!((cache.stats().misses, cache.stats().hits), (1, 1));
+/// # Ok::<(), Error>(())
+/// ```
 pub struct OwnedCache<'c, P: Provider> {
     cache: Cache<'c, P>,
     arena: Span,

@@ -38,11 +38,6 @@ impl Call<'_> {
         T::read_from_prefix(self.private).map(|(request, _)| request).map_err(|_| Errno::EFAULT)
     }
 
-    /// How many bytes of private reply the caller has room for.
-    pub fn private_reply_len(&self) -> usize {
-        self.private_reply.len
-    }
-
     /// Sends the provider-neutral reply.
     pub fn reply<T: IntoBytes + Immutable>(&self, reply: &T) {
         self.reply.iter().fold(reply.as_bytes(), |rest, output| output.fill(rest));

@@ -1,9 +1,11 @@
 //! Commands as types: which reply each has, how it is framed, and how a backend reads it back.
 //!
-//! `encode` is the caller's side of the seam and [`decode`] the backend's.
+//! A command goes from `execute` to `encode` on the caller's side of the seam, and to [`decode`] on
+//! the backend's.
 
 pub mod decode;
 mod encode;
+mod execute;
 
 use core::fmt;
 
@@ -61,11 +63,14 @@ pub type PrivateReply<P, C> = <P as Private<C>>::Reply;
     Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout,
 )]
 #[repr(C)]
-#[allow(missing_docs)]
 pub struct QueryMrReply {
+    /// The key for local requests.
     pub lkey: u32,
+    /// The key for peers.
     pub rkey: u32,
+    /// The size in bytes.
     pub length: u64,
+    /// The address that the card knows the first byte by.
     pub iova: u64,
 }
 

@@ -7,7 +7,7 @@
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::register::Plan;
+use super::plan::Plan;
 use super::token::Body;
 use super::{Region, Token};
 use crate::command::Channel;
@@ -113,6 +113,18 @@ impl<P: Provider> Region<'_, P> {
     ///
     /// Each export pins one more page, and a context's first takes one more slot. Calling it again
     /// gives the same token.
+    ///
+    /// ```
+    #[doc = crate::mr::on_the_model!()]
+    /// # use mlx4::sys::Syscalls;
+    /// let mut region = pd.allocate(4096, Access::LOCAL_WRITE)?;
+    /// let (token, file) = (region.export()?, context.backend().share()?);
+    ///
+    /// let mut slots = [const { Slot::new() }; 2];
+    /// let importer = Context::import(file, &token, &mut slots)?;
+    /// assert_eq!(importer.import_region(&token)?.lkey(), region.lkey());
+    /// # Ok::<(), Error>(())
+    /// ```
     ///
     /// # Errors
     ///

@@ -4,7 +4,7 @@ use core::fmt;
 use core::ops::Range;
 
 use super::extent::{Extent, Keys};
-use super::register::Plan;
+use super::plan::Plan;
 use super::window::next_key;
 use crate::holdings::Object;
 use crate::sys::{FastPages, PageList, Syscalls};

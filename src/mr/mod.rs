@@ -1,10 +1,25 @@
 //! Memory regions, one file for each way to make or change one.
+//!
+//! Each way makes a `Plan` and checks it, and ends in `plan`, which sends the command.
 
-mod contiguous;
+/// The hidden lines that give an example a `context` and a `pd` on the card model.
+macro_rules! on_the_model {
+    () => {
+        "# use mlx4::*;
+# let (card, mut slots) = (mlx4_sim::SimCard::open()?, [const { Slot::new() }; 8]);
+# let context = Context::open(card.file()?, &mut slots)?;
+# let pd = context.create_pd()?;"
+    };
+}
+pub(crate) use on_the_model;
+
+mod allocate;
+mod change;
 mod export;
 mod extent;
 mod fast;
 mod import;
+mod plan;
 mod rebase;
 mod register;
 mod remote;
@@ -17,15 +32,15 @@ mod window;
 use core::fmt;
 use core::ops::{Deref, Range};
 
-pub use contiguous::Allocation;
+pub use allocate::Allocation;
+pub use change::{Change, DeadRegion, ReregError, Reregistered};
 pub(crate) use export::Identity;
 pub use extent::Extent;
 pub use fast::{FastRegion, FastRegistration};
 pub use import::ImportedRegion;
+pub(crate) use plan::{Plan, check_request};
 pub use register::RegisterError;
-pub(crate) use register::{Plan, check_request};
 pub use remote::RemoteRegion;
-pub use rereg::{Change, DeadRegion, ReregError, Reregistered};
 pub use token::Token;
 pub use window::{Grant, Window, WindowType};
 
@@ -69,6 +84,15 @@ impl<'c, P: Provider> Region<'c, P> {
     /// Buffers are handed out front to back: `range` must lie after every range that was taken
     /// since the last time that none was out.
     ///
+    /// ```
+    #[doc = crate::mr::on_the_model!()]
+    /// let mut region = pd.allocate(4096, Access::LOCAL_WRITE)?;
+    /// let (mut request, reply) = (region.buffer(0..64)?, region.buffer(64..4096)?);
+    /// request.set(b"ping")?;
+    /// assert!(matches!(region.buffer(0..8), Err(Error::InUse(_))));
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// [`Error::OutOfBounds`]; [`Error::InUse`] if the range is not after those that were taken;
@@ -99,8 +123,8 @@ impl<'c, P: Provider> Region<'c, P> {
     ///
     /// # Errors
     ///
-    /// [`Error::InUse`] while a buffer is out, a window is bound or the region is exported, or a failed command. The
-    /// region then still works, and the call can be repeated.
+    /// [`Error::InUse`] while a buffer is out, a window is bound or the region is exported, or a
+    /// failed command. The region then still works, and the call can be repeated.
     pub fn deregister(mut self) -> Result<Memory<'c>, Rejected<Self>> {
         let context = self.pd.context;
         let released = self.check_idle().and_then(|()| self.extent.deregister(context));

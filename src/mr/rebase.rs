@@ -5,7 +5,7 @@
 //! registration succeeds and the card reads and writes the wrong bytes. User space cannot see the
 //! page size, so an iova goes to `reg_mr` only if it agrees in all the bits that could matter.
 
-use super::register::{Plan, Registered};
+use super::plan::{Plan, Registered};
 use super::{Region, RegisterError};
 use crate::abi::ReregFlags;
 use crate::holdings::Claim;
@@ -18,6 +18,13 @@ impl<'c, P: Provider> Pd<'c, P> {
     /// Any iova will do that has the memory's offset within its page; zero does for memory that
     /// starts on a page boundary. Where the driver needs it, this takes a second command and costs
     /// the region its huge pages; [`Allocation::iova`](crate::Allocation::iova) does neither.
+    ///
+    /// ```
+    #[doc = crate::mr::on_the_model!()]
+    /// let region = pd.register_at(context.allocate(4096)?, Access::READ_WRITE, 0)?;
+    /// assert_eq!(region.remote().at(100)?.iova(), 100);
+    /// # Ok::<(), Error>(())
+    /// ```
     ///
     /// # Errors
     ///

@@ -1,6 +1,6 @@
 //! Replacement: a change that either happens whole or not at all.
 
-use super::rereg::Failure;
+use super::change::Failure;
 use super::{Change, Region, ReregError, Reregistered};
 use crate::Provider;
 
@@ -9,6 +9,15 @@ impl<'c, P: Provider> Region<'c, P> {
     ///
     /// The keys change, which revokes the old ones. For a moment both registrations count against
     /// the locked-memory limit. It works on drivers that lack [`reregister`](Self::reregister).
+    ///
+    /// ```
+    #[doc = crate::mr::on_the_model!()]
+    /// let region = pd.allocate(4096, Access::READ_WRITE)?;
+    /// let key = region.rkey();
+    /// let done = region.replace(Change::new().memory(context.allocate(8192)?))?;
+    /// assert!(done.region.rkey() != key && done.released.is_some());
+    /// # Ok::<(), Error>(())
+    /// ```
     ///
     /// # Errors
     ///
