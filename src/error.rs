@@ -13,8 +13,12 @@ use crate::{Errno, Fault, LinkLayer, PortState, PostError, WorkError};
 pub enum Error {
     /// The kernel or the firmware refused a command.
     #[error("{verb} failed: {fault}")]
-    #[allow(missing_docs)]
-    Command { verb: Verb, fault: Fault },
+    Command {
+        /// The command.
+        verb: Verb,
+        /// The refusal.
+        fault: Fault,
+    },
 
     /// Memory could not be pinned and translated for the device.
     #[error("{verb} failed for {bytes} bytes: {fault}{}", PinLimit(*.limit))]
@@ -31,8 +35,12 @@ pub enum Error {
 
     /// Something other than a command failed in the backend.
     #[error("cannot {action}: {fault}")]
-    #[allow(missing_docs)]
-    System { action: &'static str, fault: Fault },
+    System {
+        /// What was being done.
+        action: &'static str,
+        /// The refusal.
+        fault: Fault,
+    },
 
     /// There is no RDMA device of that name.
     #[error("no such RDMA device; `ls /sys/class/infiniband` lists them, once ib_uverbs is loaded")]
@@ -40,8 +48,12 @@ pub enum Error {
 
     /// The device belongs to another provider, or its driver speaks another version.
     #[error("this provider cannot drive the device (driver {}, ABI version {abi_version})", .id.0)]
-    #[allow(missing_docs)]
-    WrongDriver { id: DriverId, abi_version: u32 },
+    WrongDriver {
+        /// The device's driver.
+        id: DriverId,
+        /// The version of its private command data.
+        abi_version: u32,
+    },
 
     /// The device was removed or reset. Its objects can still be destroyed, which frees their memory.
     #[error("the device was removed or reset; destroy its objects and open it again")]
@@ -56,17 +68,26 @@ pub enum Error {
     Inherited,
 
     /// Every slot that the caller supplied is taken.
-    #[error("all {capacity} slots are in use; supply more")]
-    #[allow(missing_docs)]
-    TableFull { capacity: usize },
+    #[error(
+        "no slot is free, of {capacity}; supply more: a context takes one for each domain, region \
+         and window, and an owner of queues one for each queue"
+    )]
+    TableFull {
+        /// How many slots there are.
+        capacity: usize,
+    },
 
     /// A cache has reached one of its limits, and can evict nothing.
     #[error(
         "all {entries} entries of the cache, which pin {pinned_bytes} bytes, are in use; release \
          some, or give it more slots or a higher limit"
     )]
-    #[allow(missing_docs)]
-    CacheBusy { entries: usize, pinned_bytes: u64 },
+    CacheBusy {
+        /// How many registrations it holds.
+        entries: usize,
+        /// How much they pin.
+        pinned_bytes: u64,
+    },
 
     /// The handle's object was destroyed, or belongs to another owner.
     #[error("the handle's object was destroyed, or belongs to another owner")]
@@ -82,8 +103,14 @@ pub enum Error {
 
     /// A number is larger than the device or the library allows.
     #[error("{what} is {asked}, but the limit is {limit}")]
-    #[allow(missing_docs)]
-    OverLimit { what: &'static str, asked: u64, limit: u64 },
+    OverLimit {
+        /// What the number counts.
+        what: &'static str,
+        /// The number.
+        asked: u64,
+        /// The most that it may be.
+        limit: u64,
+    },
 
     /// An argument breaks the rule that is given.
     #[error("{0}")]
@@ -91,13 +118,23 @@ pub enum Error {
 
     /// A range reaches past the end of what it is taken from.
     #[error("{len} bytes at offset {offset} do not fit in {size} bytes")]
-    #[allow(missing_docs)]
-    OutOfBounds { offset: u64, len: u64, size: u64 },
+    OutOfBounds {
+        /// Where the range starts.
+        offset: u64,
+        /// Its length.
+        len: u64,
+        /// The length of what it is taken from.
+        size: u64,
+    },
 
     /// The device keeps a byte's offset within its page, so a rebase must keep it too.
     #[error("iova {iova:#x} must have the memory's offset within its page, {offset:#x}")]
-    #[allow(missing_docs)]
-    PageOffset { iova: u64, offset: usize },
+    PageOffset {
+        /// The address that was asked for.
+        iova: u64,
+        /// The offset that it must have.
+        offset: usize,
+    },
 
     /// Write access to memory that is read-only.
     #[error("the memory is read-only")]
@@ -116,16 +153,22 @@ pub enum Error {
         "cannot get {bytes} bytes as {wanted:?}: ask for less, or reserve huge pages \
          (vm.nr_hugepages on Linux)"
     )]
-    #[allow(missing_docs)]
-    NotContiguous { bytes: usize, wanted: Contiguity },
+    NotContiguous {
+        /// How much was asked for.
+        bytes: usize,
+        /// How contiguous it had to be.
+        wanted: Contiguity,
+    },
 
     /// Fork protection works on whole pages, and the memory shares one with other data.
     #[error(
         "fork protection would hide other data on the same {page_size}-byte page from children; \
          register whole pages, or allow partial pages in the backend's options"
     )]
-    #[allow(missing_docs)]
-    PartialPage { page_size: usize },
+    PartialPage {
+        /// The size of that page, which may be a huge one.
+        page_size: usize,
+    },
 
     /// An export token was changed or cut short on its way.
     #[error("the token is damaged, or was made by an incompatible version")]
@@ -141,8 +184,14 @@ pub enum Error {
 
     /// The port cannot carry traffic.
     #[error("port {port} is {state:?}, not active; {}", .link.bring_up_advice())]
-    #[allow(missing_docs)]
-    PortDown { port: u8, state: PortState, link: LinkLayer },
+    PortDown {
+        /// Its number.
+        port: u8,
+        /// Its state.
+        state: PortState,
+        /// What it speaks.
+        link: LinkLayer,
+    },
 
     /// A request was not posted.
     #[error(transparent)]
@@ -158,14 +207,19 @@ pub enum Error {
 }
 
 impl Error {
-    /// The errno, if a backend refused something.
-    pub fn errno(&self) -> Option<Errno> {
-        match self {
+    /// The refusal, with the firmware's status, if a backend refused something.
+    pub fn fault(&self) -> Option<Fault> {
+        match *self {
             Self::Command { fault, .. } | Self::Pin { fault, .. } | Self::System { fault, .. } => {
-                Some(fault.errno)
+                Some(fault)
             }
             _ => None,
         }
+    }
+
+    /// The errno of that [`fault`](Self::fault).
+    pub fn errno(&self) -> Option<Errno> {
+        self.fault().map(|fault| fault.errno)
     }
 
     /// Refuses `asked` if it is above `limit`.
@@ -190,7 +244,8 @@ impl fmt::Display for PinLimit {
 
 /// A refusal that hands back what the call was given, so that nothing is lost.
 ///
-/// `?` turns it into an [`Error`], dropping the value.
+/// `?` turns it into an [`Error`], dropping the value. A boxed error must be `'static`, which a value
+/// that borrows its context is not, so there it takes `.map_err(Error::from)?`.
 pub struct Rejected<T, E = Error> {
     /// Why.
     pub error: E,

@@ -20,13 +20,18 @@ pub struct Event {
 
 /// What an [`Event`] is about. A queue is named by the tag that its provider created it with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub enum Subject {
+    /// The device as a whole.
     Device,
+    /// The port of that number.
     Port(u8),
+    /// A completion queue.
     Cq(u64),
+    /// A queue pair.
     Qp(u64),
+    /// A shared receive queue.
     Srq(u64),
+    /// A work queue, which receives raw Ethernet.
     Wq(u64),
 }
 
@@ -91,7 +96,7 @@ impl<P: Provider> Context<'_, P> {
     }
 }
 
-#[cfg(feature = "linux")]
+#[cfg(all(feature = "linux", target_os = "linux"))]
 impl<P: Provider<Backend = crate::linux::Linux>> Context<'_, P> {
     /// For `epoll`: readable while [`next_event`](Self::next_event) has something. An imported
     /// context has none.

@@ -36,6 +36,9 @@
 #[cfg(not(target_pointer_width = "64"))]
 compile_error!("doorbells need 64-bit stores, and addresses are kept in 64 bits");
 
+#[cfg(all(feature = "linux", not(target_os = "linux")))]
+compile_error!("the default feature `linux` needs Linux; set `default-features = false`");
+
 pub mod abi;
 mod buffer;
 mod cache;
@@ -82,7 +85,7 @@ pub use qp::{
     Attachment, ConnectOptions, Endpoint, Migration, Path, QpChange, QpControl, QpStatus, QpType,
     Route, Transition,
 };
-#[cfg(feature = "linux")]
+#[cfg(all(feature = "linux", target_os = "linux"))]
 pub use sys::linux;
 pub use sys::{Blocks, Contiguity, PageKind};
 pub use table::{Hold, Slot};

@@ -5,8 +5,8 @@ use core::net::Ipv6Addr;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes, Unaligned};
 
-use crate::Error;
 use crate::abi::{QPF_GRH_REQUIRED, QueryPortReply};
+use crate::{Error, Mac};
 
 /// A global identifier: a subnet prefix and a GUID on InfiniBand, an IP address on RoCE.
 #[derive(
@@ -21,7 +21,7 @@ impl Gid {
     const LOCAL_BIT: u8 = 2;
 
     /// The link-local GID of the Ethernet port that has `mac`.
-    pub const fn of_mac([a, b, c, d, e, f]: [u8; 6]) -> Self {
+    pub const fn of_mac([a, b, c, d, e, f]: Mac) -> Self {
         let identifier = [a ^ Self::LOCAL_BIT, b, c, 0xff, 0xfe, d, e, f];
         zerocopy::transmute!([Self::LINK_LOCAL_PREFIX, identifier])
     }
@@ -33,7 +33,7 @@ impl Gid {
 
     /// On RoCE, the MAC that follows from a link-local or a multicast GID. Any other has to be
     /// looked up.
-    pub fn mac(&self) -> Option<[u8; 6]> {
+    pub fn mac(&self) -> Option<Mac> {
         let [prefix @ .., a, b, c, _, w, x, y, z] = self.0;
         match Ipv6Addr::from(self.0).to_ipv4_mapped() {
             Some(address) => address.is_multicast().then_some([1, 0, 0x5e, x & 0x7f, y, z]),
@@ -45,19 +45,26 @@ impl Gid {
     }
 }
 
-/// Where on its Ethernet a RoCE packet goes first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct NextHop {
-    /// The MAC of the peer, or of the gateway to it.
-    pub mac: [u8; 6],
-    /// The VLAN of the source GID, if it is on one.
-    pub vlan: Option<u16>,
+/// As an IPv6 address.
+impl fmt::Display for Gid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Ipv6Addr::from(self.0).fmt(f)
+    }
 }
 
 impl fmt::Debug for Gid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(&Ipv6Addr::from(self.0), f)
+        fmt::Display::fmt(self, f)
     }
+}
+
+/// Where on its Ethernet a RoCE packet goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NextHop {
+    /// The MAC of the peer, or of the gateway to it.
+    pub mac: Mac,
+    /// The VLAN of the source GID, if it is on one.
+    pub vlan: Option<u16>,
 }
 
 /// The logical state of a port.
@@ -100,7 +107,7 @@ impl LinkLayer {
 /// The largest payload of a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, TryFromBytes)]
 #[repr(u8)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each name is its size")]
 pub enum Mtu {
     Bytes256 = 1,
     Bytes512 = 2,

@@ -133,5 +133,8 @@ crate::wire_structs! {
     }
 }
 
+/// In [`QueryDeviceReply::device_cap_flags`]: the device takes steering rules.
+pub const DEVICE_MANAGED_FLOW_STEERING: u32 = 1 << 29;
+
 /// In [`QueryPortReply::flags`]: every packet needs a global route header.
 pub const QPF_GRH_REQUIRED: u8 = 1 << 0;

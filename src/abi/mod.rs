@@ -11,7 +11,6 @@ mod event;
 mod flow;
 mod frame;
 mod memory;
-mod netlink;
 mod queue;
 mod shared;
 
@@ -20,7 +19,6 @@ pub use event::*;
 pub use flow::*;
 pub use frame::*;
 pub use memory::*;
-pub use netlink::*;
 pub use queue::*;
 pub use shared::*;
 
@@ -33,6 +31,7 @@ macro_rules! wire_structs {
         struct $name:ident($kernel_name:literal, $size:literal) { $($field:ident: $type:ty,)* }
     )*) => {$(
         $(#[$attribute])*
+        #[doc = concat!("\n\nThe kernel's `struct ", $kernel_name, "`.")]
         #[doc(alias = $kernel_name)]
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         #[derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable, zerocopy::KnownLayout)]
@@ -52,7 +51,10 @@ pub const ABI_VERSION: u32 = 6;
 pub struct DriverId(pub u32);
 
 impl DriverId {
+    /// A driver that does not say.
     pub const UNKNOWN: Self = Self(0);
+    /// `mlx4_ib`, for ConnectX-3.
     pub const MLX4: Self = Self(2);
+    /// `rdma_rxe`, which is Soft-RoCE.
     pub const RXE: Self = Self(14);
 }

@@ -265,11 +265,18 @@ bitflags::bitflags! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, zerocopy::TryFromBytes)]
 #[repr(u8)]
 pub enum QpState {
+    /// The device does not know it.
     Reset = 0,
+    /// It takes receives, and ignores packets.
     Init = 1,
+    /// It answers its peer (RTR).
     ReadyToReceive = 2,
+    /// It takes every request (RTS).
     ReadyToSend = 3,
+    /// It is paused, and begins no request (SQD).
     SendQueueDrained = 4,
+    /// A send failed on an unreliable transport. It still receives (SQE).
     SendQueueError = 5,
+    /// Every request completes as flushed.
     Error = 6,
 }

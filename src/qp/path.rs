@@ -9,7 +9,8 @@ use crate::{Access, Context, Error, Gid, LinkLayer, Mtu, Port, Provider};
 
 const MAX_FLOW_LABEL: u32 = (1 << 20) - 1;
 
-/// What a peer needs to connect to a queue pair: 28 big-endian bytes, ready to send.
+/// What a peer needs to connect to a queue pair: 28 big-endian bytes, ready to send: see
+/// [`IntoBytes`] and [`FromBytes`].
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned,
 )]

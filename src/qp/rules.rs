@@ -22,9 +22,10 @@ pub enum QpType {
 
 /// The attributes that a change of state must have, and those that it may have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub struct Transition {
+    /// Without these it is refused.
     pub required: Mask,
+    /// These may come with it.
     pub optional: Mask,
 }
 

@@ -5,9 +5,8 @@ use core::ops::Range;
 
 use spin::Mutex;
 
-use super::{Hook, Operation};
+use super::{Hook, Kind, Operation};
 use crate::Fault;
-use crate::command::Verb;
 
 /// Which of the calls that an [`Injector`] counts are to fail. They count from zero.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,8 +14,12 @@ pub enum When {
     /// Those with these numbers.
     Calls(Range<u64>),
     /// Each with a chance of one in `one_in`.
-    #[allow(missing_docs)]
-    Randomly { seed: u64, one_in: NonZeroU32 },
+    Randomly {
+        /// The same seed picks the same calls.
+        seed: u64,
+        /// How many calls there are for each that fails, on average.
+        one_in: NonZeroU32,
+    },
 }
 
 impl When {
@@ -43,23 +46,6 @@ impl When {
                 is_due
             }
         }
-    }
-}
-
-/// What an [`Injector`] can tell apart at the seam. A [`Verb`] converts into one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs, reason = "each is the `Operation` of that name")]
-pub enum Kind {
-    Command(Verb),
-    Map,
-    Allocate,
-    MarkForFork,
-    Query,
-}
-
-impl From<Verb> for Kind {
-    fn from(verb: Verb) -> Self {
-        Self::Command(verb)
     }
 }
 

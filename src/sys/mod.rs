@@ -4,8 +4,9 @@
 //! system calls; a native driver does so itself. Nothing above [`Syscalls`] knows which.
 
 mod hook;
+mod hooked;
 mod inject;
-#[cfg(feature = "linux")]
+#[cfg(all(feature = "linux", target_os = "linux"))]
 pub mod linux;
 mod pages;
 mod registers;
@@ -16,8 +17,9 @@ use core::ops::Range;
 use core::ptr::NonNull;
 use core::time::Duration;
 
-pub use hook::{Hook, Hooked, Operation};
-pub use inject::{Injector, Kind, When};
+pub use hook::{Hook, Kind, Operation};
+pub use hooked::Hooked;
+pub use inject::{Injector, When};
 pub use pages::{
     Blocks, Contiguity, Descriptor, FastPages, PageKind, PageList, PageRequest, Pages, Placement,
     Shared, SharedBytes,

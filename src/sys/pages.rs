@@ -127,10 +127,12 @@ pub struct Shared {
 
 /// Part of a [`Shared`] mapping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub struct SharedBytes {
+    /// The mapping's [`id`](Shared::id).
     pub id: u64,
+    /// Where in it the part starts.
     pub offset: usize,
+    /// The part's length in bytes.
     pub len: usize,
 }
 

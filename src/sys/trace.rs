@@ -9,9 +9,11 @@ use crate::command::Reply;
 /// A hook that gives its sink a line for each call, when the call has ended.
 ///
 /// ```
-/// let tracer = uverbs::sys::Tracer(|line: core::fmt::Arguments| println!("{line}"));
+/// let tracer = uverbs::sys::Tracer(|line| println!("{line}"));
+/// let hook: &dyn uverbs::sys::Hook = &tracer;
 /// ```
-pub struct Tracer<F>(pub F);
+// The bound is here so that a closure's argument needs no annotation.
+pub struct Tracer<F: Fn(fmt::Arguments<'_>)>(pub F);
 
 impl<F: Fn(fmt::Arguments<'_>) + Sync> Hook for Tracer<F> {
     fn after(&self, operation: &Operation, outcome: Result<Option<&Reply>, Fault>) {
@@ -32,7 +34,7 @@ impl fmt::Display for Operation {
                 write!(f, "allocate {} bytes as {:?}", pages.len, pages.contiguity)
             }
             Self::MarkForFork { start, end } => write!(f, "mark {start:#x}..{end:#x} for fork"),
-            Self::Query(name) => f.write_str(name),
+            Self::Other(name) => f.write_str(name),
         }
     }
 }

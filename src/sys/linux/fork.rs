@@ -12,7 +12,8 @@ use rustix::param;
 
 use super::intervals::Key;
 use super::marks::{Holder, Table};
-use super::{advising, netlink, placement, vma};
+use super::netlink::{self, abi};
+use super::{advising, placement, vma};
 use crate::Error;
 use crate::sys::{ForkMark, Pages};
 
@@ -49,12 +50,21 @@ pub(super) struct Protection {
 impl From<Options> for Protection {
     fn from(options: Options) -> Self {
         let marks = match options.fork {
-            ForkPolicy::Detect => netlink::copies_on_fork() != Some(true),
+            ForkPolicy::Detect => copies_on_fork() != Some(true),
             ForkPolicy::Mark => true,
             ForkPolicy::Leave => false,
         };
         Self { marks, partial_pages: options.partial_pages }
     }
+}
+
+/// Whether a fork copies pinned pages for the child at once. `None` if the kernel does not say.
+fn copies_on_fork() -> Option<bool> {
+    const SYS_GET: u16 = abi::NL_NLDEV << abi::NL_CLIENT_SHIFT | abi::NLDEV_CMD_SYS_GET;
+    let (protocol, mut reply) = (Some(rustix::net::netlink::RDMA), [0; 512]);
+    let attributes = netlink::ask(protocol, SYS_GET, &[], &[], &mut reply).ok()?;
+    let value = netlink::attribute(attributes, abi::NLDEV_SYS_ATTR_COPY_ON_FORK)?;
+    value.first().map(|&value| value != 0)
 }
 
 impl Protection {

@@ -2,6 +2,9 @@
 //!
 //! [`Linux`] is one open uverbs file. [`pages`] and [`process()`] need none, so that a driver
 //! over VFIO can use them too.
+//!
+//! [`AsFd`], [`BorrowedFd`] and [`OwnedFd`] are rustix's. They are those of `std::os::fd` once any
+//! crate of your program turns on rustix's feature `std`.
 
 mod device;
 mod events;

@@ -10,10 +10,10 @@ use rustix::thread::{self, Timespec};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::fault;
+use super::netlink::abi::{self, LinkMessage, NeighbourMessage, RouteMessage};
 use super::netlink::{ask, attribute};
-use crate::abi::{self, LinkMessage, NeighbourMessage, RouteMessage};
 use crate::command::Plain;
-use crate::{Errno, Fault, Gid, NextHop};
+use crate::{Errno, Fault, Gid, Mac, NextHop};
 
 /// The kernel sends three requests, a second apart, before it gives a neighbour up.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -21,7 +21,6 @@ const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 /// The port of the service that ignores what it is sent.
 const DISCARD: u16 = 9;
 
-type Mac = [u8; 6];
 /// Room for the description of an interface, which has its statistics too.
 type Reply = [u8; 4096];
 

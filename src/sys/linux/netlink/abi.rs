@@ -1,5 +1,7 @@
 //! What `NETLINK_RDMA` tells about the kernel, and `NETLINK_ROUTE` about the way to a RoCE peer.
 
+#![allow(unreachable_pub, reason = "`wire_structs` makes public structs")]
+
 pub const NLM_F_REQUEST: u16 = 1;
 pub const NLA_ALIGNTO: usize = 4;
 

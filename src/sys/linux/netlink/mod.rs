@@ -1,19 +1,12 @@
-//! Asks the kernel questions over netlink, such as what a fork does to pinned pages.
+//! Asks the kernel questions over netlink.
+
+pub(super) mod abi;
 
 use rustix::io::{self, Errno};
 use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::abi::{self, NetlinkAttribute, NetlinkHeader};
-
-const SYS_GET: u16 = abi::NL_NLDEV << abi::NL_CLIENT_SHIFT | abi::NLDEV_CMD_SYS_GET;
-
-/// Whether a fork copies pinned pages for the child at once. `None` if the kernel does not say.
-pub(super) fn copies_on_fork() -> Option<bool> {
-    let mut reply = [0; 512];
-    let attributes = ask(Some(net::netlink::RDMA), SYS_GET, &[], &[], &mut reply).ok()?;
-    attribute(attributes, abi::NLDEV_SYS_ATTR_COPY_ON_FORK)?.first().map(|&value| value != 0)
-}
+use self::abi::{NetlinkAttribute, NetlinkHeader};
 
 /// Sends a request, and returns what follows the header of the answer. Each attribute's value is a
 /// whole number of words.
