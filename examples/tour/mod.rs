@@ -10,9 +10,10 @@ use mlx4::{
     QpConfig, QueueSlot, Queues, Region, RemoteRegion, Reregistered, Slot,
 };
 
-/// Memory of our own to register. Whole pages, which some kernels' fork protection needs.
-#[repr(align(4096))]
-pub(crate) struct OwnMemory(pub(crate) [u8; 8192]);
+/// Memory of our own to register. Whole pages, of any size up to 64 KiB: a rebase to zero needs
+/// that, and so does some kernels' fork protection.
+#[repr(align(65536))]
+pub(crate) struct OwnMemory(pub(crate) [u8; 1 << 16]);
 
 /// Why the tour stopped.
 #[derive(Debug, thiserror::Error)]
@@ -91,7 +92,7 @@ fn rereg<'c, S: Syscalls>(
     link: &mut Loopback<'_, S>,
     say: Say<'_>,
 ) -> Result<Memory<'c>, Failure> {
-    let larger = region.pd().context().allocate(1 << 16)?;
+    let larger = region.pd().context().allocate(2 * size_of::<OwnMemory>())?;
     let Reregistered { region, released } = region.reregister(Change::new().memory(larger))?;
     link.write(b"new memory", &region.remote().at(4090)?)?;
     expect(&region, 4090, b"new memory")?;
