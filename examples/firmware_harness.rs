@@ -4,16 +4,16 @@
 use anyhow::{Context as _, Result, bail, ensure};
 use mlx4::hw::command::{Command, Opcode, Status};
 use mlx4::hw::mpt::{Mpt, MptFlags};
-use mlx4::native::{self, Card, CommandInjector, Hooked, Platform, Profile};
+use mlx4::native::{Card, CardSlot, CommandInjector, Hooked, Platform, Profile};
 use mlx4::sys::When;
+use mlx4::zerocopy::{FromBytes, IntoBytes};
 use mlx4::{Access, Change, Context, Slot};
 use mlx4_sim::{Options, SimPlatform};
-use zerocopy::{FromBytes, IntoBytes};
 
 /// The firmware must take a region's rights away when asked to, and leave them if it refuses.
 fn rights_can_be_revoked(platform: impl Platform) -> Result<()> {
     let faults = CommandInjector::new();
-    let mut card_slots = [native::CardSlot::EMPTY; Profile::SMALLEST.slots()];
+    let mut card_slots = [CardSlot::EMPTY; Profile::SMALLEST.slots()];
     let card = Card::open(Hooked::new(platform, &faults), &Profile::SMALLEST, &mut card_slots)?;
     // SAFETY: the command does nothing.
     unsafe { card.execute(Command::new(Opcode::Nop, 0), &mut []) }?;

@@ -15,8 +15,7 @@ use mlx4::{Context, PoolConfig, Slot, heapless::Vec, sys::Syscalls};
 /// Forwards every frame between the two ports of a card, and prints the counts.
 #[derive(Parser)]
 struct Forward {
-    /// `sim` for the built-in model, a Linux device such as `mlx4_0`, or `vfio:PCI_ADDRESS`.
-    #[arg(long, default_value = "sim")]
+    #[arg(long, default_value = "sim", help = device::HELP)]
     device: Device,
     /// Stop after this long. The model's traffic ends sooner.
     #[arg(long, default_value_t = 60)]

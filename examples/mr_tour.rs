@@ -15,8 +15,7 @@ use mlx4_sim::{Options, SimPlatform};
 /// Registers, re-registers, rebases, imports and allocates memory regions, and moves bytes through each.
 #[derive(Parser)]
 struct Tour {
-    /// `sim` for the built-in model, a Linux device such as `mlx4_0`, or `vfio:PCI_ADDRESS`.
-    #[arg(long, default_value = "sim")]
+    #[arg(long, default_value = "sim", help = device::HELP)]
     device: Device,
     /// Also print each uverbs command and, where we drive the card ourselves, each firmware command.
     #[arg(long)]

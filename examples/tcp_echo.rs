@@ -25,8 +25,7 @@ const IDLE_PAUSE: Duration = Duration::from_micros(50);
 /// Sends back whatever a TCP client sends, on port 1 of a card, for one client at a time.
 #[derive(Parser)]
 struct Echo {
-    /// `sim` for the built-in model, a Linux device such as `mlx4_0`, or `vfio:PCI_ADDRESS`.
-    #[arg(long, default_value = "sim")]
+    #[arg(long, default_value = "sim", help = device::HELP)]
     device: Device,
     /// The server's address. Its clients are on the same link.
     #[arg(long, default_value = "198.51.100.7")]

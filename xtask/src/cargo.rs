@@ -7,6 +7,9 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Deserializer, Value};
 
+/// The cargo that built this program.
+pub(crate) const CARGO: &str = env!("CARGO");
+
 /// The workspace's top directory.
 pub(crate) const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
@@ -19,7 +22,7 @@ pub(crate) const IN_TIER: &str = "XTASK_IN_TIER";
 
 /// A cargo command that runs in the workspace, wherever xtask was started.
 pub(crate) fn cargo(arguments: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO"));
+    let mut command = Command::new(CARGO);
     command.current_dir(ROOT).args(arguments);
     command
 }

@@ -5,6 +5,9 @@ use xshell::{Shell, cmd};
 
 /// Installs those of `packages` that are missing, and says so.
 pub(crate) fn require(packages: &[&str]) -> Result<()> {
+    if packages.is_empty() {
+        return Ok(());
+    }
     let sh = Shell::new()?;
     let format = "${db:Status-Status} ${Package}\n";
     let known = cmd!(sh, "dpkg-query --show --showformat {format} {packages...}")

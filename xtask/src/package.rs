@@ -6,9 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
-use crate::cargo::{self, ROOT};
+use crate::cargo::{self, CARGO, ROOT};
 
-const CARGO: &str = env!("CARGO");
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const LIBRARIES: [&str; 4] = ["uverbs", "mlx4", "mlx4-sim", "mlx4-conformance"];
 

@@ -78,6 +78,7 @@ pub(crate) struct Guest {
     pub(crate) cpus: u8,
     /// Stop the guest after this long, and exit with 124
     #[arg(long, value_name = "SECONDS", default_value_t = 300)]
+    #[arg(value_parser = value_parser!(u64).range(1..))]
     pub(crate) timeout: u64,
 }
 
@@ -149,7 +150,8 @@ impl Guest {
 
     /// Fetches what this guest needs, and returns its kernel's directory.
     pub(crate) fn prepare(&self) -> Result<PathBuf> {
-        ensure!(!self.vfio || self.cards > 0, "--vfio needs a card");
+        let needs_card = self.vfio || self.unikernel;
+        ensure!(!needs_card || self.cards > 0, "--vfio and --unikernel need a card");
         debian::require(PACKAGES)?;
         ensure!(
             !self.vfio || qemu_version()? < 10,

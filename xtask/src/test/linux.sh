@@ -23,9 +23,24 @@ real_card_figures() {
     }
 }
 
+# It makes each obstacle in turn and does not undo them, so it comes last.
 devinfo_advises() {
-    "$devinfo" | grep 'port 1: InfiniBand, Active' &&
-        setpriv --bounding-set -ipc_lock prlimit --memlock=65536 "$devinfo" | grep 'only 64 KiB.*ulimit -l'
+    "$devinfo" >/tmp/clear && grep 'port 1  *InfiniBand, Active' /tmp/clear &&
+        ! grep '^!' /tmp/clear || return
+    setpriv --bounding-set -ipc_lock prlimit --memlock=65536 "$devinfo" | grep '^!.*ulimit -l' || return
+    echo 0 >/proc/sys/vm/nr_hugepages && "$devinfo" | grep '^!.*vm.nr_hugepages' || return
+    chmod 0 /dev/infiniband/uverbs* &&
+        setpriv --bounding-set -dac_override "$devinfo" | grep '^!.*read and write access' || return
+    rmmod mlx4_ib && "$devinfo" | grep '^!.*modprobe' || return
+}
+
+# The card's PCI address, however it is spelt, leads to the same report as its name.
+spellings_agree() {
+    address=$(basename "$(readlink -f /sys/class/infiniband/mlx4_0/device)")
+    "$devinfo" --device mlx4_0 >/tmp/by_name || return
+    for spelling in "$address" "${address#0000:}"; do
+        "$devinfo" --device "$spelling" | cmp - /tmp/by_name || return
+    done
 }
 
 # The runner imports every test module that it finds, which is slow on an emulated CPU.
@@ -41,7 +56,7 @@ check "ibv_devinfo" real_card_figures
 check "ibv_rc_pingpong" rally "ibv_rc_pingpong -d mlx4_0" "ibv_rc_pingpong -d mlx4_0" 127.0.0.1
 check "rdma-core's MRTest and PDTest" python_suite
 check "mr_tour" "$tour" --device mlx4_0
-check "devinfo" devinfo_advises
+check "--device" spellings_agree
 check "self_test" "$self_test" --device mlx4_0
 for transport in rc uc ud srq; do
     check "pingpong: $transport" both_ways $transport "-d mlx4_0" "-d mlx4_0"
@@ -50,3 +65,4 @@ check "pingpong: global route, from port to port" both_ways rc "-g 0 -i 2 -s 100
 check "VFIO without an IOMMU" "$vfio_tests" --ignored without_an_iommu
 check "our crates" env DISPOSABLE_MACHINE=1 "$linux_tests" --include-ignored --test-threads=1 \
     --skip on_ethernet::
+check "devinfo" devinfo_advises

@@ -3,6 +3,7 @@
 tcp_echo=$2
 forward=$3
 linux_tests=$4
+devinfo=$5
 
 load() {
     modprobe mlx4_core "$@" && modprobe -a mlx4_en mlx4_ib || return
@@ -51,10 +52,21 @@ ours() {
     "$linux_tests" --ignored --test-threads=1 "$@" | tee /tmp/results && grep -q 'ok. [1-9]' /tmp/results
 }
 
+devinfo_advises() {
+    setpriv --bounding-set -net_raw "$devinfo" >/tmp/obstacles &&
+        grep '^!.*log_num_mgm_entry_size=-1' /tmp/obstacles && grep '^!.*CAP_NET_RAW' /tmp/obstacles
+}
+
+devinfo_is_content() {
+    "$devinfo" >/tmp/obstacles && ! grep '^! raw Ethernet' /tmp/obstacles
+}
+
 check "the unikernel answers a ping" ping_the_unikernel
 check "our raw Ethernet without flow steering" ours steering_that_is_off
+check "devinfo without flow steering" devinfo_advises
 check "unloading the driver" rmmod mlx4_ib mlx4_en mlx4_core
 check "loading the driver with flow steering" load log_num_mgm_entry_size=-1
+check "devinfo with flow steering" devinfo_is_content
 check "our raw Ethernet" ours on_ethernet::steered
 check "10 MB between Linux and tcp_echo" echo_10_mb
 check "a ping through forward" ping_through_the_forwarder

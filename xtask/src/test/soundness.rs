@@ -28,7 +28,7 @@ pub(super) fn sanitized() -> Result<()> {
 /// Links `tests/no_panic`, and checks that a planted panic would have stopped that.
 pub(super) fn panic_free() -> Result<()> {
     let build = ["build", "--release", "--manifest-path=tests/no_panic/Cargo.toml"];
-    cargo::run(&build).context("a panic may be reachable; see docs/harness.md")?;
+    cargo::run(&build).context("a panic may be reachable; see docs/robustness.md")?;
     let planted = cargo(&build).arg("--features=planted").stdout(Stdio::null()).output()?;
     let is_caught = String::from_utf8_lossy(&planted.stderr).contains("a_panic_is_reachable");
     ensure!(!planted.status.success() && is_caught, "a planted panic linked");

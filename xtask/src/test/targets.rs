@@ -7,9 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::cargo::ROOT;
-
-const CARGO: &str = env!("CARGO");
+use crate::cargo::{CARGO, ROOT};
 
 struct Target {
     name: &'static str,
@@ -91,6 +89,9 @@ pub(super) fn run() -> Result<()> {
         for barrier in barriers {
             ensure!(assembly.contains(barrier), "the code for {name} has no `{barrier}`");
         }
+        let with_defaults = cmd!(sh, "{CARGO} build --package=mlx4 {build_std...} --target {name}");
+        let complaint = with_defaults.ignore_status().read_stderr()?;
+        ensure!(complaint.contains("set `default-features = false`"), "no advice in:\n{complaint}");
         println!("uverbs and mlx4 build for {name}");
     }
     Ok(())

@@ -2,7 +2,14 @@
 tour=$1
 vfio_tests=$2
 pingpong=$3
+devinfo=$4
 
+devinfo_leads_to_the_card() {
+    "$devinfo" | grep -e '--device vfio:0000:00:04.0' &&
+        "$devinfo" --device VFIO:00:04.0 | grep 'port 1  *InfiniBand, Active'
+}
+
+check "devinfo" devinfo_leads_to_the_card
 check "mr_tour" "$tour" --device vfio:0000:00:04.0
 # The card that is cabled to ours is driven by Linux and rdma-core.
 for transport in rc ud; do
