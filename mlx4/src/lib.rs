@@ -111,8 +111,8 @@ pub use uverbs::{
     Access, Allocation, Attachment, Blocks, Buffer, CacheLimits, CacheSlot, CacheStats, Cached,
     ConnectOptions, Contiguity, Endpoint, Errno, Error, Event, EventKind, Extent, Fault, Gid,
     Grant, LinkLayer, LinkSettings, Mac, Memory, Migration, Mtu, NextHop, PageKind, Pool,
-    PoolCache, PoolConfig, Port, PortState, PostError, QpChange, QpState, QpStatus, QpType,
-    RegisterError, Rejected, RemoteRegion, Route, Slot, Subject, Token, WindowType, Work,
+    PoolCache, PoolConfig, Port, PortState, PostError, Provider, QpChange, QpState, QpStatus,
+    QpType, RegisterError, Rejected, RemoteRegion, Route, Slot, Subject, Token, WindowType, Work,
     WorkError, WorkStatus, command, sys,
 };
 // Their types and traits are part of this API.
