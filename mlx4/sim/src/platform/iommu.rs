@@ -6,14 +6,16 @@ use crate::DmaFault;
 
 /// A small request touches a dozen pages, and mostly the same ones as the request before it.
 const RECENT: usize = 256;
+/// Neighbours are kept together, so that mapping a large range does not miss the cache on each page.
+const LEAF: u64 = 32;
 
 pub(super) struct Iommu {
-    pages: FxHashMap<u64, Page>,
-    /// Copies of entries of `pages`, each dropped when its entry changes.
+    leaves: FxHashMap<u64, Box<[Page; LEAF as usize]>>,
+    /// Copies of pages that are mapped, each dropped when its original changes.
     recent: Box<[Option<(u64, Page)>; RECENT]>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Page {
     address: usize,
     /// How many mappings hold it, and how many of them let the card write.
@@ -21,34 +23,43 @@ struct Page {
     writable_mappings: u32,
 }
 
+impl Page {
+    fn is_mapped(&self) -> bool {
+        self.mappings != 0
+    }
+}
+
 impl Iommu {
     pub(super) fn new() -> Self {
-        Self { pages: FxHashMap::default(), recent: Box::new([None; RECENT]) }
+        Self { leaves: FxHashMap::default(), recent: Box::new([None; RECENT]) }
     }
 
     pub(super) fn len(&self) -> usize {
-        self.pages.len()
+        self.leaves.values().flat_map(|leaf| leaf.iter()).filter(|page| page.is_mapped()).count()
     }
 
     pub(super) fn contains(&self, bus_page: u64) -> bool {
-        self.pages.contains_key(&bus_page)
+        self.page(bus_page).is_some()
     }
 
     pub(super) fn map(&mut self, bus_page: u64, address: usize, writable: bool) {
         self.recent[bus_page as usize % RECENT] = None;
-        let unused = Page { address, mappings: 0, writable_mappings: 0 };
-        let page = self.pages.entry(bus_page).or_insert(unused);
+        let page = &mut self.leaves.entry(bus_page / LEAF).or_default()[(bus_page % LEAF) as usize];
+        page.address = address;
         page.mappings += 1;
         page.writable_mappings += u32::from(writable);
     }
 
     pub(super) fn unmap(&mut self, bus_page: u64, writable: bool) {
+        const UNMAPPED: &str = "only mapped pages are unmapped";
         self.recent[bus_page as usize % RECENT] = None;
-        let page = self.pages.get_mut(&bus_page).expect("only mapped pages are unmapped");
-        page.mappings -= 1;
+        let leaf = self.leaves.get_mut(&(bus_page / LEAF)).expect(UNMAPPED);
+        let page = &mut leaf[(bus_page % LEAF) as usize];
+        page.mappings = page.mappings.checked_sub(1).expect(UNMAPPED);
         page.writable_mappings -= u32::from(writable);
-        if page.mappings == 0 {
-            self.pages.remove(&bus_page);
+        // Ranges are unmapped upwards, so a page that is left is most likely the last.
+        if !leaf.iter().rev().any(Page::is_mapped) {
+            self.leaves.remove(&(bus_page / LEAF));
         }
     }
 
@@ -64,8 +75,13 @@ impl Iommu {
 
     #[inline(never)]
     fn look_up(&mut self, bus_page: u64) -> Result<Page, DmaFault> {
-        let page = *self.pages.get(&bus_page).ok_or(DmaFault)?;
+        let page = self.page(bus_page).ok_or(DmaFault)?;
         self.recent[bus_page as usize % RECENT] = Some((bus_page, page));
         Ok(page)
+    }
+
+    fn page(&self, bus_page: u64) -> Option<Page> {
+        let leaf = self.leaves.get(&(bus_page / LEAF))?;
+        Some(leaf[(bus_page % LEAF) as usize]).filter(Page::is_mapped)
     }
 }
