@@ -34,8 +34,8 @@ pub struct Profile {
     pub work_queues: u32,
     /// Shared receive queues.
     pub srqs: u32,
-    /// Completion channels, multicast memberships, steering rules, and handles on XRC domains and on their queue
-    /// pairs. An XRC domain itself takes a PD, a CQ and a region.
+    /// Completion channels, multicast memberships, steering rules, and handles on XRC domains and
+    /// on their queue pairs. An XRC domain itself takes a PD, a CQ and a region.
     pub extras: u32,
     /// Memory regions.
     pub regions: u32,
