@@ -24,8 +24,8 @@ impl<'c, P: Provider> Region<'c, P> {
     ///
     /// # Errors
     ///
-    /// Those of [`Pd::register_at`]; [`Error::InUse`] while a buffer is out or the region is
-    /// exported; [`Error::Invalid`] for a change that names nothing.
+    /// Those of [`Pd::register_at`](crate::Pd::register_at); [`Error::InUse`] while a buffer is out
+    /// or the region is exported; [`Error::Invalid`] for a change that names nothing.
     pub fn reregister(
         self,
         change: Change<'c, P>,
