@@ -15,6 +15,7 @@ use rustix::ioctl::{Ioctl, IoctlOutput, Opcode};
 /// # Safety
 ///
 /// `argument` is what `opcode` takes on this file, and what the call does is the caller's to allow.
+#[doc(hidden)]
 pub unsafe fn ioctl<T: ?Sized>(
     file: impl AsFd,
     opcode: Opcode,

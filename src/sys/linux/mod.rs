@@ -30,7 +30,6 @@ use core::time::Duration;
 
 pub use device::{Device, devices};
 pub use fork::{ForkPolicy, Options};
-#[doc(hidden)]
 pub use ioctl::ioctl;
 pub use marks::{MAX_FORK_MARKS, fork_marks};
 pub use process::process;
