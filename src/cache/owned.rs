@@ -70,9 +70,11 @@ impl<'c, P: Provider> OwnedCache<'c, P> {
     /// As for [`Cache::get`], or [`Error::OutOfBounds`] or [`Error::ReadOnly`].
     #[inline(always)]
     pub fn get(&self, range: Range<usize>, access: Access) -> Result<Cached<'_, 'c, P>, Error> {
-        // No entry reaches outside the arena, so the bounds need checking only on a miss.
+        // No entry reaches outside the arena, so the bounds need checking only on a miss. That
+        // goes for a range that runs backwards too, which starts or ends outside it.
         let start = self.arena.address().wrapping_add(range.start as u64);
-        self.cache.serve(Request { start, len: range.len() as u64, access })
+        let len = range.end.wrapping_sub(range.start) as u64;
+        self.cache.serve(Request { start, len, access })
     }
 
     /// As [`Cache::invalidate`]. Here it only revokes keys and unpins pages.

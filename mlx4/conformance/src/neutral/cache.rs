@@ -230,6 +230,7 @@ pub(super) fn bad_requests_cost_no_call<P: Testable>(bench: &Bench<'_, P>) -> Ou
     drop(cache.get(0..end, LOCAL)?);
     bench.probe.take_counts();
     refused!(cache.get(5..5, LOCAL), Error::Invalid(_));
+    refused!(cache.get(Range { start: 6, end: 5 }, LOCAL), Error::OutOfBounds { .. });
     refused!(cache.get(1..end + 1, LOCAL), Error::OutOfBounds { .. });
     refused!(cache.get(0..1, Access::REMOTE_WRITE), Error::Invalid(_));
     refused!(cache.write(end, &[0]), Error::OutOfBounds { .. });
