@@ -267,11 +267,11 @@ impl<'o, 'c, S: Syscalls> Session<'o, 'c, S> {
             posted += u32::from(posted < iters && self.send_if_due(lane)?);
         }
         while sent < iters || received < iters {
-            let completion = self.next_completion()?;
+            let mut completion = self.next_completion()?;
             completion.status()?;
             let lane = self.lanes.iter().position(|lane| lane.id == completion.qp());
             let (lane, is_receive) = (lane.context("a stray completion")?, completion.is_receive());
-            let buffer = completion.buffer.context("a completion without its buffer")?;
+            let buffer = completion.take_buffer().context("a completion without its buffer")?;
             if is_receive {
                 received += 1;
                 if self.options.chk {

@@ -47,10 +47,10 @@ impl<'c, S: Syscalls> Link<'c, S> {
         self.queues.receiver(self.qp)?.receive(room, 0).map_err(Error::from)?;
         self.queues.sender(self.qp)?.send(data, 0).map_err(Error::from)?;
         for _ in ["the send", "the receive"] {
-            let completion = self.queues.wait(self.cq, Duration::from_secs(1))?;
+            let mut completion = self.queues.wait(self.cq, Duration::from_secs(1))?;
             completion.status()?;
             if completion.is_receive() {
-                let arrived = completion.buffer.context("a receive had no buffer")?;
+                let arrived = completion.take_buffer().context("a receive had no buffer")?;
                 ensure!(arrived.bytes()? == expected, "the wrong bytes arrived");
             }
         }

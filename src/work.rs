@@ -106,6 +106,8 @@ pub enum WorkStatus {
     LocalProtection,
     #[error("flushed, because the queue pair is in the error state")]
     Flushed,
+    #[error("its queue was reset or destroyed; it may or may not have been carried out")]
+    Discarded,
     #[error("a memory window or key could not be bound or invalidated")]
     Bind,
     #[error("the peer's response made no sense")]

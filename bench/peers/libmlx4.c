@@ -352,8 +352,7 @@ __attribute__((flatten, nonnull)) uint64_t peer_write_and_poll(struct peer *peer
 	return peer->extended ? poll_all(peer, true, 1, targets) : poll_all(peer, false, 1, targets);
 }
 
-/* Posts a round of a script, `batch` requests to a call. Receives and datagrams go one by one. */
-__attribute__((flatten)) bool peer_follow(struct peer *peer, const struct step *steps, uint32_t batch)
+static inline bool follow(struct peer *peer, const struct step *steps, uint32_t batch)
 {
 	static const enum ibv_wr_opcode opcodes[] = {
 		[WRITE] = IBV_WR_RDMA_WRITE, [INLINE] = IBV_WR_SEND, [SEND] = IBV_WR_SEND, [READ] = IBV_WR_RDMA_READ,
@@ -389,6 +388,12 @@ __attribute__((flatten)) bool peer_follow(struct peer *peer, const struct step *
 			return false;
 	}
 	return true;
+}
+
+/* Posts a round of a script, `batch` requests to a call. Receives and datagrams go one by one. */
+__attribute__((flatten)) bool peer_follow(struct peer *peer, const struct step *steps, uint32_t batch)
+{
+	return batch == 1 ? follow(peer, steps, 1) : follow(peer, steps, batch);
 }
 
 /* Polls until the queue is empty. Returns 0 if it was, else something else, or FAILED. */

@@ -15,7 +15,6 @@ fn sfence() {
     unsafe { core::arch::asm!("sfence", options(nostack, preserves_flags)) };
 }
 
-/// Each is also a barrier to the compiler.
 macro_rules! barriers {
     ($($(#[$doc:meta])* $name:ident: $x86_64:expr, $aarch64:literal, $riscv64:literal;)*) => {$(
         $(#[$doc])*
@@ -35,10 +34,13 @@ macro_rules! barriers {
     )*};
 }
 
+// All but one are barriers to the compiler too, which keeps volatile accesses in order anyway.
 // x86 keeps stores in order, and loads from write-back memory too, as Linux's `dma_rmb` assumes.
 barriers! {
     /// Earlier stores reach the card before later ones, to memory or to a register.
     to_device: compiler_fence(Release), "dmb oshst", "fence ow,ow";
+    /// As [`to_device`], if the earlier stores and the later ones are all volatile.
+    volatile_to_device: {}, "dmb oshst", "fence ow,ow";
     /// Earlier loads of what the card wrote happen before later loads and stores.
     from_device: compiler_fence(Acquire), "dmb oshld", "fence ir,iorw";
     /// As [`to_device`], for write-combining mappings too, whose buffers it empties.

@@ -51,9 +51,9 @@
 //! outbox.write(0, b"hello")?;
 //! a.queues.sender(a.qp)?.send(outbox.buffer(0..5)?, 2)?;
 //!
-//! let arrival = b.queues.wait(b.cq, Duration::from_secs(1))?;
+//! let mut arrival = b.queues.wait(b.cq, Duration::from_secs(1))?;
 //! arrival.status()?;
-//! assert_eq!(arrival.buffer.unwrap().bytes()?, b"hello");
+//! assert_eq!(arrival.take_buffer().unwrap().bytes()?, b"hello");
 //! # Ok::<(), Error>(())
 //! ```
 //!

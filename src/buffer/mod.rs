@@ -21,8 +21,20 @@ use crate::{Error, Rejected};
 /// While it exists, its region stays registered and cannot be changed.
 pub struct Buffer<'c> {
     region: ManuallyDrop<Lease<'c>>,
-    iova: u64,
+    /// Big-endian, as it is posted.
+    iova: Iova,
     sizes: Sizes,
+}
+
+/// Not zerocopy's, whose bytes the compiler does not always move as one word.
+#[derive(Clone, Copy)]
+struct Iova(u64);
+
+impl Iova {
+    #[inline(always)]
+    const fn new(iova: u64) -> Self {
+        Self(iova.to_be())
+    }
 }
 
 /// A length and a capacity in one word, so that a buffer moves in three stores.
@@ -32,17 +44,17 @@ struct Sizes(u64);
 impl Sizes {
     #[inline(always)]
     const fn new(len: u32, capacity: u32) -> Self {
-        Self((len as u64) << u32::BITS | capacity as u64)
+        Self((capacity as u64) << u32::BITS | len as u64)
     }
 
     #[inline(always)]
     const fn len(self) -> u32 {
-        (self.0 >> u32::BITS) as u32
+        self.0 as u32
     }
 
     #[inline(always)]
     const fn capacity(self) -> u32 {
-        self.0 as u32
+        (self.0 >> u32::BITS) as u32
     }
 
     #[inline(always)]
@@ -64,7 +76,7 @@ impl<'c> Buffer<'c> {
         }
         Error::check_limit("the size of a buffer", len as u64, Self::MAX_CAPACITY as u64)?;
         let region = ManuallyDrop::new(region.clone());
-        Ok(Self { region, iova, sizes: Sizes::new(len as u32, len as u32) })
+        Ok(Self { region, iova: Iova::new(iova), sizes: Sizes::new(len as u32, len as u32) })
     }
 
     #[inline(always)]
@@ -123,20 +135,33 @@ impl<'c> Buffer<'c> {
     /// The address that the card knows its first byte by.
     #[inline(always)]
     pub fn iova(&self) -> u64 {
-        self.iova
+        u64::from_be(self.iova.0)
     }
 
     /// Its region's local key.
     #[inline(always)]
     pub fn lkey(&self) -> u32 {
+        self.lkey_word() as u32
+    }
+
+    /// For providers: the same key in the low half of a word. It is kept big-endian, so a card that
+    /// wants it so, after a length, gets that for one instruction.
+    #[inline(always)]
+    pub fn lkey_word(&self) -> u64 {
         self.postable().lkey
+    }
+
+    /// The [id](crate::Context::id) of its region's context.
+    #[inline(always)]
+    pub fn context_id(&self) -> usize {
+        self.postable().source_for
     }
 
     /// Whether the queues of the context with this [id](crate::Context::id) may read it. On another
     /// card the same key and address could name someone else's memory.
     #[inline(always)]
     pub fn is_source_for(&self, context: usize) -> bool {
-        self.postable().source_for == context
+        self.context_id() == context
     }
 
     /// Whether the queues of the context with this [id](crate::Context::id) may write it.
@@ -153,7 +178,7 @@ impl<'c> Buffer<'c> {
     /// [`Error::NotMapped`] if the region is imported.
     #[inline]
     pub fn bytes(&self) -> Result<&[u8], Error> {
-        let start = self.view().locate(self.iova)?;
+        let start = self.view().locate(self.iova())?;
         self.view().check_lendable()?;
         // SAFETY: the piece is ours alone, it is not posted, and nobody else may write the region.
         Ok(unsafe { slice::from_raw_parts(start, self.len()) })
@@ -166,7 +191,7 @@ impl<'c> Buffer<'c> {
     /// As for [`bytes`](Self::bytes), or [`Error::ReadOnly`].
     #[inline]
     pub fn bytes_mut(&mut self) -> Result<&mut [u8], Error> {
-        let start = self.view().locate_mut(self.iova)?;
+        let start = self.view().locate_mut(self.iova())?;
         self.view().check_lendable()?;
         // SAFETY: as in `bytes`, and the memory is writable.
         Ok(unsafe { slice::from_raw_parts_mut(start, self.len()) })
@@ -181,7 +206,7 @@ impl<'c> Buffer<'c> {
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
         check_range(offset as u64, into.len() as u64, self.sizes.len().into())?;
         // SAFETY: the range lies in this piece, which is borrowed.
-        unsafe { self.view().copy_out(self.iova + offset as u64, into) }
+        unsafe { self.view().copy_out(self.iova() + offset as u64, into) }
     }
 
     /// Copies into the bytes that count, from `offset` on.
@@ -193,7 +218,7 @@ impl<'c> Buffer<'c> {
     pub fn write(&mut self, offset: usize, from: &[u8]) -> Result<(), Error> {
         check_range(offset as u64, from.len() as u64, self.sizes.len().into())?;
         // SAFETY: the range lies in this piece, which is borrowed exclusively.
-        unsafe { self.view().copy_in(self.iova + offset as u64, from) }
+        unsafe { self.view().copy_in(self.iova() + offset as u64, from) }
     }
 
     /// Copies `message` in, and makes exactly those bytes count.
@@ -205,7 +230,7 @@ impl<'c> Buffer<'c> {
     pub fn set(&mut self, message: &[u8]) -> Result<(), Error> {
         check_range(0, message.len() as u64, self.sizes.capacity().into())?;
         // SAFETY: the range lies in this piece, which is borrowed exclusively.
-        unsafe { self.view().copy_in(self.iova, message) }?;
+        unsafe { self.view().copy_in(self.iova(), message) }?;
         self.sizes = self.sizes.with_len(message.len() as u32);
         Ok(())
     }
@@ -223,7 +248,7 @@ impl<'c> Buffer<'c> {
         }
         // SAFETY: this buffer gives those bytes up below.
         let mut rest =
-            unsafe { Self::new(&self.region, self.iova + at as u64, self.capacity() - at) }?;
+            unsafe { Self::new(&self.region, self.iova() + at as u64, self.capacity() - at) }?;
         let (len, at) = (self.sizes.len(), at as u32);
         self.sizes = Sizes::new(len.min(at), at);
         rest.fit(len.saturating_sub(at));
@@ -238,7 +263,7 @@ impl<'c> Buffer<'c> {
     pub fn join(&mut self, next: Self) -> Result<(), Rejected<Self>> {
         let capacity = u64::from(self.sizes.capacity()) + u64::from(next.sizes.capacity());
         let follows = core::ptr::eq(self.region.slot, next.region.slot)
-            && next.iova.checked_sub(self.iova) == Some(self.sizes.capacity().into());
+            && next.iova().checked_sub(self.iova()) == Some(self.sizes.capacity().into());
         let joinable = if follows {
             Error::check_limit("the size of a buffer", capacity, Self::MAX_CAPACITY as u64)
         } else {
@@ -272,7 +297,7 @@ impl fmt::Debug for Buffer<'_> {
             "Buffer({} of {} bytes at {:#x})",
             self.sizes.len(),
             self.sizes.capacity(),
-            self.iova
+            self.iova()
         )
     }
 }

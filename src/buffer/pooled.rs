@@ -2,7 +2,7 @@
 
 use core::mem::ManuallyDrop;
 
-use super::{Buffer, Sizes, check_range};
+use super::{Buffer, Iova, Sizes, check_range};
 use crate::Error;
 use crate::table::Lease;
 
@@ -14,7 +14,7 @@ impl<'c> Buffer<'c> {
     #[inline(always)]
     pub(crate) unsafe fn from_pool(pool: &Lease<'c>, end: u64, size: u32) -> Self {
         let region = ManuallyDrop::new(Lease { slot: pool.slot });
-        Self { region, iova: end - u64::from(size), sizes: Sizes::new(size, size) }
+        Self { region, iova: Iova::new(end - u64::from(size)), sizes: Sizes::new(size, size) }
     }
 
     /// Undoes [`from_pool`](Self::from_pool), unless the buffer is not of `pool`.
@@ -29,7 +29,7 @@ impl<'c> Buffer<'c> {
 
     #[inline(always)]
     pub(super) fn end(&self) -> u64 {
-        self.iova + u64::from(self.sizes.capacity())
+        self.iova() + u64::from(self.sizes.capacity())
     }
 
     pub(super) fn check_unpooled(&self) -> Result<(), Error> {
@@ -53,7 +53,7 @@ impl<'c> Buffer<'c> {
     #[inline]
     pub fn prepend(&mut self, len: usize) -> Result<(), Error> {
         check_range(0, len as u64, self.headroom() as u64)?;
-        self.iova -= len as u64;
+        self.iova = Iova::new(self.iova() - len as u64);
         self.sizes = Sizes::new(self.sizes.len() + len as u32, self.sizes.capacity() + len as u32);
         Ok(())
     }
@@ -66,7 +66,7 @@ impl<'c> Buffer<'c> {
     #[inline]
     pub fn strip(&mut self, len: usize) -> Result<(), Error> {
         check_range(0, len as u64, self.sizes.len().min(self.sizes.capacity() - 1).into())?;
-        self.iova += len as u64;
+        self.iova = Iova::new(self.iova() + len as u64);
         self.sizes = Sizes::new(self.sizes.len() - len as u32, self.sizes.capacity() - len as u32);
         Ok(())
     }

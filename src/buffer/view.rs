@@ -2,7 +2,7 @@
 
 use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 
 use crate::memory::Span;
 use crate::pool::Depot;
@@ -14,7 +14,8 @@ use crate::{Access, Error};
 pub(crate) struct View {
     source_for: AtomicUsize,
     sink_for: AtomicUsize,
-    lkey: AtomicU32,
+    /// Widened and big-endian, as [`Buffer::lkey_word`](super::Buffer::lkey_word) explains.
+    lkey: AtomicU64,
     mapped: AtomicBool,
     writable: AtomicBool,
     copy_only: AtomicBool,
@@ -36,7 +37,7 @@ pub(super) struct Postable {
     pub(super) source_for: usize,
     /// The same if they may also write it, else zero. One comparison so checks owner and rights.
     pub(super) sink_for: usize,
-    pub(super) lkey: u32,
+    pub(super) lkey: u64,
 }
 
 impl View {
@@ -44,7 +45,7 @@ impl View {
         Self {
             source_for: AtomicUsize::new(0),
             sink_for: AtomicUsize::new(0),
-            lkey: AtomicU32::new(0),
+            lkey: AtomicU64::new(0),
             mapped: AtomicBool::new(false),
             writable: AtomicBool::new(false),
             copy_only: AtomicBool::new(false),
@@ -67,7 +68,7 @@ impl View {
         self.source_for.store(context, Relaxed);
         self.sink_for
             .store(if access.contains(Access::LOCAL_WRITE) { context } else { 0 }, Relaxed);
-        self.lkey.store(lkey, Relaxed);
+        self.lkey.store(u64::from(lkey).to_be(), Relaxed);
         self.mapped.store(span.is_some(), Relaxed);
         self.writable.store(span.is_some_and(|span| span.writable), Relaxed);
         self.copy_only.store(access.lets_peers_write(), Relaxed);
@@ -111,7 +112,7 @@ impl View {
             Postable {
                 source_for: *self.source_for.as_ptr(),
                 sink_for: *self.sink_for.as_ptr(),
-                lkey: *self.lkey.as_ptr(),
+                lkey: u64::from_be(*self.lkey.as_ptr()),
             }
         }
     }

@@ -102,6 +102,7 @@ pub(super) unsafe fn deposit(region: &Lease<'_>, ends: &[u64]) {
 /// # Safety
 ///
 /// The caller owns the buffer that ends at `end` and its lease on `slot`, and gives them up.
+#[cold]
 pub(crate) unsafe fn recover(slot: &Slot, end: u64) {
     let region = Lease { slot };
     if let Some(depot) = Depot::of(&region) {

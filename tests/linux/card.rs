@@ -84,8 +84,8 @@ impl<'c> Loopback<'c> {
     ) -> Result<Vec<u8>, WorkError> {
         let buffer = self.scratch.buffer(0..len).unwrap();
         self.side.queues.sender(self.side.qp).unwrap().read(buffer, &from, 0).unwrap();
-        let completion = self.side.wait();
-        completion.status().map(|()| completion.buffer.unwrap().bytes().unwrap().to_vec())
+        let mut completion = self.side.wait();
+        completion.status().map(|()| completion.take_buffer().unwrap().bytes().unwrap().to_vec())
     }
 
     pub(crate) fn read(&mut self, from: RemoteRegion, len: usize) -> Vec<u8> {

@@ -84,14 +84,14 @@ fn serve(pd: &Pd<'_>, peer: &Peer) {
     for mut side in connect(pd, peer) {
         side.receive(own.buffer(0..8).unwrap());
         peer.meet();
-        let mut message = side.wait().buffer.unwrap();
+        let mut message = side.wait().take_buffer().unwrap();
         assert_eq!(message.bytes().unwrap(), b"exported");
         for reply in [b"answer 1", b"answer 2"] {
             message.set(reply).unwrap();
             side.send(message);
-            let completion = side.wait();
+            let mut completion = side.wait();
             completion.status().unwrap();
-            message = completion.buffer.unwrap();
+            message = completion.take_buffer().unwrap();
         }
         peer.meet();
     }

@@ -60,7 +60,7 @@ fn after_removal_teardown_returns_everything() {
     assert_eq!(context.check_health(), Err(Error::DeviceGone));
 
     let mut returned = 0;
-    side.queues.destroy_qp(side.qp, |_, _buffer| returned += 1).unwrap();
+    side.queues.destroy_qp(side.qp, |_| returned += 1).unwrap();
     side.queues.destroy_cq(side.cq).unwrap();
     region.deregister().unwrap();
     pd.destroy().unwrap();

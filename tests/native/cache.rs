@@ -170,7 +170,7 @@ impl<'c, 'a> Mover<'c, 'a> {
     fn succeeded(&mut self) -> bool {
         let succeeded = self.queues.wait(self.cq, Duration::from_secs(1)).unwrap().status().is_ok();
         if !succeeded {
-            self.queues.destroy_qp(self.qp, |_, _| {}).unwrap();
+            self.queues.destroy_qp(self.qp, drop).unwrap();
             self.qp = Self::connect(&mut self.queues, self.scratch.pd(), self.cq);
         }
         succeeded

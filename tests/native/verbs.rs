@@ -138,7 +138,8 @@ fn colliding_groups_stay_apart() {
         let everyone = Endpoint::group(group(number), 0xc001);
         let way = host.queues.destination(qp, &everyone, &ConnectOptions::default()).unwrap();
         host.queues.sender(qp).unwrap().send_to((), &way, 0).unwrap();
-        let arrived = host.queues.completions(host.cq).unwrap().filter_map(|it| it.buffer).last();
+        let arrived =
+            host.queues.completions(host.cq).unwrap().filter_map(|mut it| it.take_buffer()).last();
         assert_eq!(arrived.is_some(), number % 3 == 0, "group {number}");
         if let Some(buffer) = arrived {
             host.queues.receiver(qp).unwrap().receive(buffer, 0).unwrap();

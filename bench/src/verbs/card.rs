@@ -8,8 +8,8 @@ use std::{ptr, slice};
 use anyhow::{Result, ensure};
 use mlx4::abi::{CreateCq, CreateQp, CreateSrq};
 use mlx4::hw::cqe::{Cqe, ReceiveOpcode, payload_offset};
-use mlx4::hw::uar;
 use mlx4::hw::wqe::{DataSegment, SIZE_UNIT, SendOpcode};
+use mlx4::hw::{MASK_24, uar};
 use mlx4::native::Profile;
 use mlx4_sim::{Config, Options, SimCard};
 
@@ -67,6 +67,7 @@ impl Rig {
         Ok(Card {
             cq: cqs[nth].0,
             entries: cqs[nth].1,
+            total_depth: 2 * shape.depth * shape.qps,
             cqe_stride: self.cqe_stride,
             completed: 0,
             round: 0,
@@ -91,6 +92,8 @@ impl Drop for Rig {
 pub(super) struct Card {
     cq: CreateCq,
     entries: u32,
+    /// Of the queues that complete on it.
+    total_depth: u32,
     cqe_stride: usize,
     /// The CQEs that were written in all, and in the last round.
     completed: u32,
@@ -168,6 +171,7 @@ impl Card {
     /// Fails unless contenders that ran the same rounds, and have then posted `steps`, show their
     /// cards the same.
     pub(super) fn check_same(cards: &[Self], steps: &[Step]) -> Result<()> {
+        cards.iter().try_for_each(Self::check_consumer_index)?;
         for pair in cards.windows(2) {
             let (one, other) = (pair[0].evidence(steps), pair[1].evidence(steps));
             ensure!(one.len() == other.len(), "the contenders' rings differ in size");
@@ -178,17 +182,24 @@ impl Card {
         Ok(())
     }
 
-    /// Everything that the card would read.
+    /// The record may lag, but only so far that every queue can still fill without an overrun.
+    fn check_consumer_index(&self) -> Result<()> {
+        // SAFETY: the contender gave this record to its card.
+        let record =
+            unsafe { ptr::with_exposed_provenance::<u32>(self.cq.db_addr as usize).read() };
+        let lag = self.completed.wrapping_sub(u32::from_be(record)) & MASK_24;
+        ensure!(lag + self.total_depth < self.entries, "the consumer index lags by {lag}");
+        Ok(())
+    }
+
+    /// Everything else that the card would read.
     fn evidence(&self, steps: &[Step]) -> Vec<(&'static str, &[u8])> {
         // SAFETY: each range below is one that the contender gave to its card, and is not in use.
         let bytes = |at: u64, len| unsafe {
             slice::from_raw_parts(ptr::with_exposed_provenance::<u8>(at as usize), len)
         };
-        let mut evidence =
-            vec![("the CQ's consumer index", bytes(self.cq.db_addr, size_of::<u32>()))];
-        evidence.extend(
-            self.pages.iter().map(|&at| ("a device page", bytes(at as u64, uar::PAGE_SIZE))),
-        );
+        let page = |&at: &usize| ("a device page", bytes(at as u64, uar::PAGE_SIZE));
+        let mut evidence: Vec<_> = self.pages.iter().map(page).collect();
         let receive_bytes = self.receive_slots * size_of::<DataSegment>();
         for (index, QueuePair { rings, sent, .. }) in (0..).zip(&self.qps) {
             let stride = 1 << rings.log_sq_stride;

@@ -1,8 +1,10 @@
 //! Our public API as a contender, on any [`Pool`].
 //!
-//! The queues pass through `black_box` before each call, as they would through the rest of a
-//! program, so the compiler cannot keep their state in registers from one call to the next.
+//! The compiler must assume that the queues have changed before each call, as it would after the rest
+//! of a program, so it cannot keep their state in registers from one call to the next.
 
+use std::arch::asm;
+use std::array;
 use std::hint::black_box;
 use std::ops::Range;
 
@@ -14,7 +16,7 @@ use mlx4::{
     SrqConfig, Work,
 };
 
-use super::plan::{Inputs, MESSAGE, RKEY, Request, Step};
+use super::plan::{Inputs, MAX_REQUESTS, MESSAGE, RKEY, Request, Step};
 use super::pool::Pool;
 use super::tuned::{Batch, REQUESTS, Tuned};
 use super::{Scripted, Side};
@@ -29,6 +31,8 @@ pub(crate) struct Ours<'c, S: Syscalls, P> {
     qp_numbers: Vec<u32>,
     pool: P,
     inputs: &'c Inputs,
+    /// The inline data of each request.
+    messages: [&'c [u8]; MAX_REQUESTS],
     rkey: u32,
     _region: Region<'c, S>,
 }
@@ -89,16 +93,24 @@ impl<'c, S: Syscalls, P: Pool<'c>> Ours<'c, S, P> {
             qp_numbers,
             pool,
             inputs,
+            messages: array::from_fn(|id| inputs.inline(id)),
             rkey,
             _region,
         })
     }
 
+    /// Runs a round's `work` in a function of its own, as the peer's is.
+    #[inline(never)]
+    fn apart<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        work(self)
+    }
+
     #[inline(always)]
-    fn write(&mut self, qp: Qp, ids: Range<usize>) -> Result<()> {
-        let mut sender = black_box(&mut self.queues).sender(qp)?;
+    fn write(&mut self, qp: Qp, ids: Range<usize>, targets: &[u64; MAX_REQUESTS]) -> Result<()> {
+        let rkey = self.rkey;
+        let mut sender = afresh(&mut self.queues).sender(qp)?;
         for id in ids {
-            let remote = RemoteRegion::new(self.inputs.targets[id], MESSAGE as u64, self.rkey);
+            let remote = RemoteRegion::new(targets[id], MESSAGE as u64, rkey);
             let piece = self.pool.take(id).context(LOST)?;
             sender.write(piece, &remote, id as u64).map_err(refused)?;
         }
@@ -107,16 +119,16 @@ impl<'c, S: Syscalls, P: Pool<'c>> Ours<'c, S, P> {
 
     #[inline(always)]
     fn send_inline(&mut self, qp: Qp, ids: Range<usize>) -> Result<()> {
-        let mut sender = black_box(&mut self.queues).sender(qp)?;
+        let mut sender = afresh(&mut self.queues).sender(qp)?;
         for id in ids {
-            sender.send(Inline(self.inputs.inline(id)), id as u64).map_err(refused)?;
+            sender.send(Inline(self.messages[id]), id as u64).map_err(refused)?;
         }
         Ok(())
     }
 
     #[inline(always)]
     fn receive(&mut self, qp: Qp, ids: Range<usize>) -> Result<()> {
-        let mut receiver = black_box(&mut self.queues).receiver(qp)?;
+        let mut receiver = afresh(&mut self.queues).receiver(qp)?;
         for id in ids {
             receiver.receive(self.pool.take(id).context(LOST)?, id as u64).map_err(refused)?;
         }
@@ -131,84 +143,30 @@ impl<'c, S: Syscalls, P: Pool<'c>> Ours<'c, S, P> {
         ids: Range<usize>,
         targets: impl Fn(usize) -> u64,
     ) -> Result<()> {
-        let mut sender = black_box(&mut self.queues).sender(qp)?;
+        let destinations = self.destinations.as_slice();
+        let mut sender = afresh(&mut self.queues).sender(qp)?;
         for id in ids {
-            let destination = &self.destinations[targets(id) as usize];
+            let destination = &destinations[targets(id) as usize];
             let piece = self.pool.take(id).context(LOST)?;
             sender.send_to(piece, destination, id as u64).map_err(refused)?;
         }
         Ok(())
     }
 
-    /// Takes up to `batch` completions, and returns the sum of one more than each id.
     #[inline(always)]
-    fn reap(&mut self, batch: usize) -> Result<u64> {
-        let mut sum = 0;
-        for completion in black_box(&mut self.queues).completions(self.cq)?.take(batch) {
-            completion.status()?;
-            sum += completion.id + 1;
-            self.pool.put_back(completion.id as usize, completion.buffer);
-        }
-        Ok(sum)
-    }
-}
-
-/// Room for the longest list of pieces.
-const REMOTE_LEN: u64 = 4096;
-
-const LOST: &str = "a buffer did not come back";
-
-#[inline(always)]
-fn refused<T>(rejected: Rejected<T, PostError>) -> anyhow::Error {
-    anyhow!(rejected.error)
-}
-
-/// Calls `step` with the ids of each batch of a round, in a loop that is compiled for that batch.
-macro_rules! each_batch {
-    ($batch:expr, |$ids:ident| $step:expr) => {
-        match $batch {
-            Batch::One => each_batch!(@ Batch::One as usize, $ids, $step),
-            Batch::Many => each_batch!(@ Batch::Many as usize, $ids, $step),
-        }
-    };
-    (@ $size:expr, $ids:ident, $step:expr) => {
-        for nth in 0..REQUESTS / $size {
-            let $ids = nth * $size..(nth + 1) * $size;
-            $step;
-        }
-    };
-}
-
-impl<S: Syscalls, P> Side for Ours<'_, S, P> {
-    fn qp_numbers(&self) -> Vec<u32> {
-        self.qp_numbers.clone()
-    }
-}
-
-impl<'c, S: Syscalls, P: Pool<'c> + Send> Scripted for Ours<'c, S, P> {
-    fn follow(&mut self, steps: &[Step], batch: usize) -> Result<()> {
-        if let Some(qp) = self.datagram_qp {
-            return (0..steps.len())
-                .try_for_each(|id| self.send_to(qp, id..id + 1, |id| steps[id].target));
-        }
-        if let Some(srq) = self.srq {
-            return (0..steps.len()).try_for_each(|id| {
-                let mut receiver = black_box(&mut self.queues).shared_receiver(srq)?;
-                receiver.receive(self.pool.take(id).context(LOST)?, id as u64).map_err(refused)
-            });
-        }
+    fn post_steps(&mut self, steps: &[Step], batch: usize) -> Result<()> {
         for (nth, steps) in steps.chunks_exact(batch).enumerate() {
             let qp = self.qps[usize::from(steps[0].qp)];
             if steps[0].request == Request::Receive {
                 self.receive(qp, nth..nth + 1)?;
                 continue;
             }
-            let mut sender = black_box(&mut self.queues).sender(qp)?;
+            let mut sender = afresh(&mut self.queues).sender(qp)?;
             for (id, step) in (nth * batch..).zip(steps) {
                 let work = Work { signalled: step.signalled, ..Work::signalled(id as u64) };
                 let remote = RemoteRegion::new(step.target, REMOTE_LEN, self.rkey);
                 if step.request == Request::Inline {
-                    sender.send(Inline(self.inputs.inline(id)), work).map_err(refused)?;
+                    sender.send(Inline(self.messages[id]), work).map_err(refused)?;
                     continue;
                 }
                 let data = self.pool.take(id).context(LOST)?;
@@ -228,40 +186,116 @@ impl<'c, S: Syscalls, P: Pool<'c> + Send> Scripted for Ours<'c, S, P> {
         Ok(())
     }
 
+    /// Takes up to `batch` completions, and returns the sum of one more than each id.
+    #[inline(always)]
+    fn reap(&mut self, batch: usize) -> Result<u64> {
+        let mut sum = 0;
+        for completion in afresh(&mut self.queues).completions(self.cq)?.take(batch) {
+            completion.status()?;
+            sum += completion.id + 1;
+            self.pool.put_back(completion);
+        }
+        Ok(sum)
+    }
+}
+
+/// Code that the compiler cannot see may have changed the queues.
+#[inline(always)]
+fn afresh<T>(queues: &mut T) -> &mut T {
+    // SAFETY: it is only a comment.
+    unsafe { asm!("/* {} */", in(reg) &raw mut *queues, options(nostack, preserves_flags)) };
+    queues
+}
+
+/// Room for the longest list of pieces.
+const REMOTE_LEN: u64 = 4096;
+
+const LOST: &str = "a buffer did not come back";
+
+#[inline(always)]
+fn refused<T>(rejected: Rejected<T, PostError>) -> anyhow::Error {
+    anyhow!(rejected.error)
+}
+
+/// Adds up `step` for the ids of each batch of a round, in a loop that is compiled for that batch.
+macro_rules! each_batch {
+    ($ours:expr, $batch:expr, |$this:ident, $ids:ident| $step:expr) => {
+        match $batch {
+            Batch::One => each_batch!(@ $ours, Batch::One as usize, $this, $ids, $step),
+            Batch::Many => each_batch!(@ $ours, Batch::Many as usize, $this, $ids, $step),
+        }
+    };
+    (@ $ours:expr, $size:expr, $this:ident, $ids:ident, $step:expr) => {
+        $ours.apart(move |$this| {
+            let mut sum = 0;
+            for nth in 0..REQUESTS / $size {
+                let $ids = nth * $size..(nth + 1) * $size;
+                sum += $step;
+            }
+            anyhow::Ok(sum)
+        })
+    };
+}
+
+impl<S: Syscalls, P> Side for Ours<'_, S, P> {
+    fn qp_numbers(&self) -> Vec<u32> {
+        self.qp_numbers.clone()
+    }
+}
+
+impl<'c, S: Syscalls, P: Pool<'c> + Send> Scripted for Ours<'c, S, P> {
+    fn follow(&mut self, steps: &[Step], batch: usize) -> Result<()> {
+        if let Some(qp) = self.datagram_qp {
+            return (0..steps.len())
+                .try_for_each(|id| self.send_to(qp, id..id + 1, |id| steps[id].target));
+        }
+        if let Some(srq) = self.srq {
+            return (0..steps.len()).try_for_each(|id| {
+                let mut receiver = afresh(&mut self.queues).shared_receiver(srq)?;
+                receiver.receive(self.pool.take(id).context(LOST)?, id as u64).map_err(refused)
+            });
+        }
+        match batch {
+            1 => self.apart(|ours| ours.post_steps(steps, 1)),
+            _ => self.apart(|ours| ours.post_steps(steps, batch)),
+        }
+    }
+
     fn drain(&mut self) -> Result<bool> {
-        Ok(black_box(self.reap(usize::MAX)?) != 0)
+        Ok(black_box(self.apart(|ours| ours.reap(usize::MAX))?) != 0)
     }
 }
 
 impl<'c, S: Syscalls, P: Pool<'c>> Tuned for Ours<'c, S, P> {
     fn post(&mut self, request: Request, batch: Batch) -> Result<()> {
-        if let Some(qp) = self.datagram_qp {
-            let targets = &self.inputs.targets;
-            each_batch!(batch, |ids| self.send_to(qp, ids, |id| targets[id])?);
-            return Ok(());
-        }
-        let qp = self.qps[0];
-        match request {
-            Request::Write => each_batch!(batch, |ids| self.write(qp, ids)?),
-            Request::Inline => each_batch!(batch, |ids| self.send_inline(qp, ids)?),
-            Request::Receive => each_batch!(batch, |ids| self.receive(qp, ids)?),
+        let targets = &self.inputs.targets;
+        let posted = match (request, self.qps.first().copied(), self.datagram_qp) {
+            (Request::Write, Some(qp), _) => {
+                each_batch!(self, batch, |ours, ids| ours.write(qp, ids, targets).map(|()| 0)?)
+            }
+            (Request::Inline, Some(qp), _) => {
+                each_batch!(self, batch, |ours, ids| ours.send_inline(qp, ids).map(|()| 0)?)
+            }
+            (Request::Receive, Some(qp), _) => {
+                each_batch!(self, batch, |ours, ids| ours.receive(qp, ids).map(|()| 0)?)
+            }
+            (Request::Datagram, _, Some(qp)) => each_batch!(self, batch, |ours, ids| {
+                ours.send_to(qp, ids, |id| targets[id]).map(|()| 0)?
+            }),
             _ => bail!("only scripts post that"),
-        }
-        Ok(())
+        };
+        posted.map(drop)
     }
 
     fn poll(&mut self, batch: Batch) -> Result<u64> {
-        let mut sum = 0;
-        each_batch!(batch, |ids| sum += self.reap(ids.len())?);
-        Ok(sum)
+        each_batch!(self, batch, |ours, ids| ours.reap(ids.len())?)
     }
 
     fn write_and_poll(&mut self) -> Result<u64> {
-        let (qp, mut sum) = (self.qps[0], 0);
-        for id in 0..REQUESTS {
-            self.write(qp, id..id + 1)?;
-            sum += self.reap(1)?;
-        }
-        Ok(sum)
+        let (qp, targets) = (self.qps[0], &self.inputs.targets);
+        each_batch!(@ self, 1, ours, ids, {
+        ours.write(qp, ids, targets)?;
+        ours.reap(1)?
+        })
     }
 }

@@ -4,7 +4,6 @@ use std::hint::black_box;
 
 /// The most requests in a round.
 pub(super) const MAX_REQUESTS: usize = 200;
-pub(super) const MAX_PIECES: usize = 16;
 /// The bytes in a piece.
 pub(super) const MESSAGE: usize = 32;
 pub(super) const RKEY: u32 = 0x1234_5678;

@@ -5,9 +5,9 @@
 
 use std::array;
 
-use mlx4::{Buffer, Pieces, Sge, heapless};
+use mlx4::{Buffer, BufferList, Completion, ListSlot, Pieces, Sge};
 
-use super::plan::{MAX_PIECES, MAX_REQUESTS};
+use super::plan::MAX_REQUESTS;
 
 pub(crate) trait Pool<'c>: Send {
     type Data<'p>: Pieces<'c>
@@ -20,7 +20,7 @@ pub(crate) trait Pool<'c>: Send {
     fn take(&mut self, id: usize) -> Option<Self::Data<'_>>;
 
     #[inline(always)]
-    fn put_back(&mut self, _id: usize, _buffer: Option<Buffer<'c>>) {}
+    fn put_back(&mut self, _: Completion<'c>) {}
 }
 
 /// Names a kind of pool, whatever context its buffers are of.
@@ -52,15 +52,15 @@ impl<'c> Pool<'c> for Buffers<'c> {
     }
 
     #[inline(always)]
-    fn put_back(&mut self, id: usize, buffer: Option<Buffer<'c>>) {
-        if let Some(buffer) = buffer {
-            self.0[id] = Some(buffer);
+    fn put_back(&mut self, mut completion: Completion<'c>) {
+        if let Some(buffer) = completion.take_buffer() {
+            self.0[completion.id as usize] = Some(buffer);
         }
     }
 }
 
 /// A list of buffers for each request.
-pub(super) struct BufferLists<'c>(Vec<heapless::Vec<Buffer<'c>, MAX_PIECES>>);
+pub(super) struct BufferLists<'c>([Option<BufferList<'c>>; MAX_REQUESTS]);
 
 impl Family for BufferLists<'_> {
     type Pool<'c> = BufferLists<'c>;
@@ -68,23 +68,30 @@ impl Family for BufferLists<'_> {
 
 impl<'c> Pool<'c> for BufferLists<'c> {
     type Data<'p>
-        = &'p mut heapless::Vec<Buffer<'c>, MAX_PIECES>
+        = BufferList<'c>
     where
         'c: 'p;
 
     fn new(buffers: Vec<Buffer<'c>>, pieces: usize) -> Self {
-        let (lists, mut buffers) = (buffers.len() / pieces, buffers.into_iter());
-        Self((0..lists).map(|_| buffers.by_ref().take(pieces).collect()).collect())
+        let slots = buffers.iter().map(|_| ListSlot::new()).collect::<Vec<_>>().leak();
+        let (mut slots, mut buffers) = (slots.chunks_mut(pieces), buffers.into_iter());
+        Self(array::from_fn(|_| {
+            let mut list = BufferList::new(slots.next()?).ok()?;
+            buffers.by_ref().take(pieces).try_for_each(|buffer| list.push(buffer)).ok()?;
+            Some(list)
+        }))
     }
 
     #[inline(always)]
     fn take(&mut self, id: usize) -> Option<Self::Data<'_>> {
-        self.0.get_mut(id)
+        self.0[id].take()
     }
 
     #[inline(always)]
-    fn put_back(&mut self, id: usize, buffer: Option<Buffer<'c>>) {
-        self.0[id].extend(buffer);
+    fn put_back(&mut self, mut completion: Completion<'c>) {
+        if let Some(list) = completion.take_list() {
+            self.0[completion.id as usize] = Some(list);
+        }
     }
 }
 

@@ -40,9 +40,9 @@ fn writes<const BATCH: usize>(bencher: Bencher, bytes: usize) {
         let mut sender = queues.sender(qp).unwrap();
         buffers.drain(..).for_each(|buffer| sender.write(buffer, &remote, 0).unwrap());
         drop(sender);
-        for completion in queues.completions(cq).unwrap() {
+        for mut completion in queues.completions(cq).unwrap() {
             completion.status().unwrap();
-            buffers.extend(completion.buffer);
+            buffers.extend(completion.take_buffer());
         }
         assert_eq!(buffers.len(), BATCH);
     });

@@ -4,19 +4,20 @@ use core::fmt;
 
 use uverbs::{Buffer, WorkError, WorkStatus};
 
-use super::QpId;
+use super::held::Held;
+use super::ledger::Retired;
+use super::{BufferList, QpId};
 use crate::hw::cqe::{Cqe, ReceiveOpcode, Syndrome};
 use crate::hw::wqe::SendOpcode;
 
-/// The end of a request, or the return of one of its buffers.
+/// The end of a request, which hands back what the request held.
 ///
-/// Each buffer comes back in a completion of its own, in the order of posting. A request with
-/// several yields [`Done::Returned`] for all but the last, and an unsignalled request for all.
+/// An unsignalled request has one only if it holds something: [`Done::Returned`], before the next
+/// completion of its queue.
 pub struct Completion<'c> {
     /// The id that the request was posted with.
     pub id: u64,
-    /// A buffer of the request. After a receive, its length is that of the bytes it got.
-    pub buffer: Option<Buffer<'c>>,
+    pub(super) held: Held<'c>,
     pub(super) qp: QpId,
     pub(super) part: Part,
     pub(super) failure: Option<WorkError>,
@@ -25,14 +26,15 @@ pub struct Completion<'c> {
     pub(super) has_timestamp: bool,
 }
 
+/// Takes the requests that a reset or a destruction discards.
+pub(super) type Discard<'f, 'c> = &'f mut dyn FnMut(Completion<'c>);
+
 /// How a completion relates to the CQE that brought it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Part {
     /// The end of the request that the CQE reports.
     Last,
-    /// A buffer of that request, before its last.
-    Leading,
-    /// A buffer of an unsignalled request before that one, which so succeeded.
+    /// The end of an unsignalled request before that one, which so succeeded.
     Earlier,
     /// The CQE reports nothing that was posted.
     Spurious,
@@ -64,11 +66,33 @@ pub enum Done {
     /// A peer wrote this many bytes, and took a receive to deliver its immediate data.
     #[allow(missing_docs)]
     Notified { len: u32 },
-    /// Only a buffer comes back: its request was unsignalled, or has more to come.
+    /// An unsignalled request hands back its buffer or its list.
     Returned,
 }
 
-impl Completion<'_> {
+impl<'c> Completion<'c> {
+    /// For a request whose queue was reset or destroyed under it.
+    pub(super) fn discarded(retired: Retired<'c>, qp: QpId, is_send: bool) -> Self {
+        let Retired { id, held } = retired;
+        let side = if is_send { Cqe::IS_SEND } else { 0 };
+        let cqe = Cqe { owner_opcode: side | Cqe::OPCODE_ERROR, ..Cqe::ZERO };
+        let failure = Some(WorkError { status: WorkStatus::Discarded, vendor_code: 0 });
+        Self { id, held, qp, part: Part::Last, failure, cqe, has_timestamp: false }
+    }
+
+    /// Takes the buffer that the request was posted with, whether it succeeded or not. After a
+    /// receive, its length is that of the bytes it got.
+    #[inline(always)]
+    pub fn take_buffer(&mut self) -> Option<Buffer<'c>> {
+        self.held.as_buffer()?.take()
+    }
+
+    /// As [`take_buffer`](Self::take_buffer), for a request that was posted with a list.
+    #[inline(always)]
+    pub fn take_list(&mut self) -> Option<BufferList<'c>> {
+        self.held.take_list()
+    }
+
     /// The queue pair that the request was posted on, or that took the shared receive. An XRC
     /// receive can come through one that this owner does not have; the handle is then a stale one.
     #[inline(always)]
@@ -161,8 +185,7 @@ impl fmt::Debug for Completion<'_> {
             .field("id", &self.id)
             .field("qp", &self.qp)
             .field("done", &self.done())
-            .field("buffer", &self.buffer)
-            .finish()
+            .finish_non_exhaustive()
     }
 }
 
@@ -173,10 +196,10 @@ const SPURIOUS: WorkError = WorkError { status: WorkStatus::Spurious, vendor_cod
 pub(super) fn failure(part: Part, cqe: &Cqe) -> Option<WorkError> {
     match part {
         Part::Spurious => Some(SPURIOUS),
-        Part::Last | Part::Leading if cqe.opcode() == Cqe::OPCODE_ERROR => {
+        Part::Last if cqe.opcode() == Cqe::OPCODE_ERROR => {
             Some(decode_error(cqe.syndrome(), cqe.vendor_syndrome()))
         }
-        Part::Last | Part::Leading | Part::Earlier => None,
+        Part::Last | Part::Earlier => None,
     }
 }
 

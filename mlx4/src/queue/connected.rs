@@ -4,7 +4,7 @@ use uverbs::sys::Syscalls;
 use uverbs::{PostError, Rejected, RemoteRegion, Work};
 use zerocopy::{Immutable, IntoBytes};
 
-use super::payload::{Piece, Use};
+use super::payload::Use;
 use super::send::Operation;
 use super::{Acknowledged, Payload, Pieces, Requester, Sender};
 use crate::hw::wqe::{AtomicSegment, MAX_READ_PIECES, RemoteAddressSegment, SendOpcode};
@@ -95,7 +95,7 @@ impl<'c, S: Syscalls, T: Acknowledged> Sender<'_, 'c, S, T> {
         remote: &RemoteRegion,
         work: impl Into<Work>,
     ) -> Result<(), Rejected<P, PostError>> {
-        if into.pieces().len() > MAX_READ_PIECES {
+        if into.count() > MAX_READ_PIECES {
             return Err(Rejected { error: PostError::TooManyPieces, value: into });
         }
         let operation = Operation { usage: Use::Sink, ..rdma(SendOpcode::Read, remote) };
@@ -141,8 +141,7 @@ impl<'c, S: Syscalls, T: Acknowledged> Sender<'_, 'c, S, T> {
         work: Work,
     ) -> Result<(), Rejected<P, PostError>> {
         // The smallest slot has room for one piece after these segments, and no more is allowed.
-        let is_word =
-            matches!(old.pieces(), [piece] if u64::from(piece.sge(Use::Sink).len) == WORD);
+        let is_word = old.count() == 1 && old.data().all(|sge| u64::from(sge.len()) == WORD);
         if !is_word || !remote.iova().is_multiple_of(WORD) {
             core::hint::cold_path();
             return Err(Rejected { error: PostError::NotAWord, value: old });

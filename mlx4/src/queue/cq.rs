@@ -6,7 +6,8 @@ use uverbs::Error;
 use uverbs::abi::{self as verbs, CreateCqEx, DestroyCq, ResizeCq};
 use uverbs::sys::{PageRequest, Pages, Syscalls};
 
-use super::cqe_ring::{CqeRing, Place};
+use super::cqe_ring::CqeRing;
+use super::reader::Reader;
 use super::ring::Shape;
 use super::table::Hint;
 use super::{Cq, Queues, address, create_on};
@@ -29,19 +30,17 @@ pub struct CqConfig {
     pub timestamps: bool,
 }
 
+/// What the data path reads comes first.
+#[repr(C)]
 pub(super) struct CompletionQueue {
-    pub(super) ring: CqeRing,
-    /// The ring's [`front`](CqeRing::front), so that an empty poll need not work it out.
-    pub(super) front: Place,
     pub(super) recent: Hint,
+    pub(super) cqes: Reader,
     pub(super) has_timestamps: bool,
     /// If it has notifications: one more than those that were taken.
     pub(super) sequence: Option<u32>,
     pub(super) pages: Pages,
     pub(super) handle: u32,
     pub(super) response: abi::CreateCqReply,
-    /// The completions that its queues can have waiting.
-    reserved: u32,
     /// The send and receive queues that complete on it.
     users: u32,
 }
@@ -81,15 +80,13 @@ impl CompletionQueue {
         // SAFETY: as above.
         let ring = unsafe { CqeRing::new(start, shape, record) };
         Ok(Self {
-            ring,
-            front: ring.front(),
+            cqes: Reader::new(ring, 0),
             recent: Hint::NONE,
             has_timestamps: request.flags & verbs::CQ_FLAGS_TIMESTAMP_COMPLETION != 0,
             sequence: (request.comp_channel >= 0).then_some(1),
             pages,
             handle: reply.base.cq_handle,
             response,
-            reserved: 0,
             users: 0,
         })
     }
@@ -138,9 +135,9 @@ impl<S: Syscalls> Queues<'_, S> {
         let (queue, shape) =
             (self.table.find(cq)?, CompletionQueue::shape(self.context, capacity)?);
         let request = ResizeCq { cq_handle: queue.handle, cqe: shape.slots - 1 };
-        check_total_depth(queue.reserved.into(), request.cqe)?;
+        check_total_depth(queue.cqes.reserved().into(), request.cqe)?;
         // The kernel would report success, and stay on the old ring.
-        if request.cqe == queue.ring.capacity() {
+        if request.cqe == queue.cqes.capacity() {
             return Ok(());
         }
         let pages = self.context.allocate_pages(&PageRequest::new(shape.bytes()))?;
@@ -150,8 +147,8 @@ impl<S: Syscalls> Queues<'_, S> {
         unsafe {
             let (_, pages) = create_on(self.context, pages, shape.bytes(), &request, &private)?;
             let queue = self.table.find_mut(cq)?;
-            queue.ring = queue.ring.move_to(start, shape);
-            queue.front = queue.ring.front();
+            queue.cqes =
+                Reader::new(queue.cqes.ring().move_to(start, shape), queue.cqes.reserved());
             self.context.backend().free(core::mem::replace(&mut queue.pages, pages));
         }
         Ok(())
@@ -163,7 +160,7 @@ impl<S: Syscalls> Queues<'_, S> {
     ///
     /// [`Error::StaleHandle`].
     pub fn cq_capacity(&self, cq: Cq) -> Result<u32, Error> {
-        self.table.find(cq).map(|queue| queue.ring.capacity())
+        self.table.find(cq).map(|queue| queue.cqes.capacity())
     }
 
     /// The private data that the driver sent when a completion queue was created.
@@ -205,8 +202,8 @@ impl<S: Syscalls> Queues<'_, S> {
             let queue = self.table.find(cq)?;
             let depths = wanted.iter().filter(|(other, _)| *other == cq).map(|&(_, depth)| depth);
             check_total_depth(
-                depths.chain([queue.reserved]).map(u64::from).sum(),
-                queue.ring.capacity(),
+                depths.chain([queue.cqes.reserved()]).map(u64::from).sum(),
+                queue.cqes.capacity(),
             )?;
             *handle = queue.handle;
         }
@@ -216,7 +213,8 @@ impl<S: Syscalls> Queues<'_, S> {
     pub(super) fn reserve_cq_room(&mut self, checked: impl IntoIterator<Item = (Cq, u32)>) {
         for (cq, depth) in checked {
             self.count_user(Some(cq), |queue| {
-                (queue.reserved, queue.users) = (queue.reserved + depth, queue.users + 1)
+                queue.cqes.set_reserved(queue.cqes.reserved() + depth);
+                queue.users += 1;
             });
         }
     }
@@ -224,7 +222,8 @@ impl<S: Syscalls> Queues<'_, S> {
     pub(super) fn release_cq_room(&mut self, reserved: impl IntoIterator<Item = (Cq, u32)>) {
         for (cq, depth) in reserved {
             self.count_user(Some(cq), |queue| {
-                (queue.reserved, queue.users) = (queue.reserved - depth, queue.users - 1)
+                queue.cqes.set_reserved(queue.cqes.reserved() - depth);
+                queue.users -= 1;
             });
         }
     }

@@ -11,8 +11,6 @@ use crate::hw::cqe::{Cqe, payload_offset};
 use crate::hw::uar::{Arm, CqRecord};
 
 /// A ring of CQEs, and the record that tells the card how far they are read.
-///
-/// The record is also where that index is kept, so the two cannot disagree.
 #[derive(Clone, Copy)]
 pub(super) struct CqeRing {
     /// Offset so that each slot starts at its entry's [`Cqe`].
@@ -20,40 +18,23 @@ pub(super) struct CqeRing {
     record: NonNull<CqRecord>,
 }
 
-/// Where an entry will appear, and the owner bit that it will have.
-#[derive(Clone, Copy)]
-pub(super) struct Place {
-    cqe: NonNull<Cqe>,
-    index: u32,
-    owner: u8,
-}
-
-impl Place {
-    /// The entry, if the card has written it.
-    #[inline(always)]
-    pub(super) fn peek(&self) -> Option<Cqe> {
-        let cqe = self.cqe;
-        // SAFETY: the slot holds a CQE, whose last byte the card writes last.
-        let last = unsafe {
-            VolatilePtr::new(NonNull::new_unchecked(&raw mut (*cqe.as_ptr()).owner_opcode))
-        };
-        let owner_opcode = last.read();
-        if (owner_opcode ^ self.owner) & Cqe::OWNER != 0 {
-            return None;
-        }
-        barrier::from_device();
-        // SAFETY: its owner bit says that it is written.
-        Some(Cqe { owner_opcode, ..unsafe { self.read() } })
+/// The last byte of the entry at `cqe` with its owner bit cleared, if the card has written the entry
+/// with the bit `owner`. The rest can then be read.
+///
+/// # Safety
+///
+/// `cqe` is a slot of a ring.
+#[inline(always)]
+pub(super) unsafe fn written_at(cqe: NonNull<Cqe>, owner: u8) -> Option<u8> {
+    // SAFETY: the slot holds a CQE, whose last byte the card writes last.
+    let last =
+        unsafe { VolatilePtr::new(NonNull::new_unchecked(&raw mut (*cqe.as_ptr()).owner_opcode)) };
+    let kind = last.read() ^ owner;
+    if kind & Cqe::OWNER != 0 {
+        return None;
     }
-
-    /// # Safety
-    ///
-    /// [`peek`](Self::peek) has found the entry.
-    #[inline(always)]
-    pub(super) unsafe fn read(&self) -> Cqe {
-        // SAFETY: the card leaves the entry alone until the consumer index has passed it.
-        unsafe { self.cqe.read() }
-    }
+    barrier::from_device();
+    Some(kind)
 }
 
 impl CqeRing {
@@ -90,35 +71,30 @@ impl CqeRing {
         unsafe { self.record.cast().write_volatile((index & MASK_24).to_be()) };
     }
 
-    /// Entry number `index`, if the card has written it.
+    /// Entry number `index` with its owner bit cleared, if the card has written it.
     #[inline(always)]
     pub(super) fn peek(self, index: u32) -> Option<Cqe> {
-        self.place(index).peek()
-    }
-
-    #[inline(always)]
-    fn place(self, index: u32) -> Place {
-        let owner = Cqe::owner_at(index, self.ring.slots());
-        Place { cqe: self.ring.slot(index).cast(), index, owner }
-    }
-
-    /// The place of the consumer index.
-    pub(super) fn front(self) -> Place {
-        self.place(self.consumer_index())
-    }
-
-    /// Consumes the entry at `front`, and moves that on.
-    #[inline(always)]
-    pub(super) fn consume(&self, front: &mut Place) {
-        let index = front.index.wrapping_add(1);
-        if self.ring.position(index) == 0 {
-            core::hint::cold_path();
-            *front = self.place(index);
-        } else {
-            // SAFETY: the entry was not the ring's last.
-            (front.cqe, front.index) = (unsafe { front.cqe.byte_add(self.ring.stride()) }, index);
+        let cqe = self.slot(index);
+        // SAFETY: it is a slot of this ring, and the card leaves an entry that it has written alone
+        // until the consumer index has passed it.
+        unsafe {
+            let owner_opcode = written_at(cqe, Cqe::owner_at(index, self.slots()))?;
+            Some(Cqe { owner_opcode, ..cqe.read() })
         }
-        self.consume_until(index);
+    }
+
+    #[inline(always)]
+    pub(super) fn slot(self, index: u32) -> NonNull<Cqe> {
+        self.ring.slot(index).cast()
+    }
+
+    #[inline(always)]
+    pub(super) fn slots(self) -> u32 {
+        self.ring.slots()
+    }
+
+    pub(super) fn stride(self) -> usize {
+        self.ring.stride()
     }
 
     pub(super) fn capacity(self) -> u32 {
@@ -127,11 +103,12 @@ impl CqeRing {
 
     /// # Safety
     ///
-    /// The card has written entry `index` or passed over it, and it is not yet consumed.
+    /// `cqe` is from [`peek`](Self::peek). The card has written entry `index` or passed over it, and
+    /// it is not yet consumed.
     unsafe fn replace(self, index: u32, mut cqe: Cqe) {
-        cqe.owner_opcode = cqe.owner_opcode & !Cqe::OWNER | Cqe::owner_at(index, self.ring.slots());
+        cqe.owner_opcode |= Cqe::owner_at(index, self.ring.slots());
         // SAFETY: the card leaves such an entry alone.
-        unsafe { self.ring.slot(index).cast::<Cqe>().write(cqe) };
+        unsafe { self.slot(index).write(cqe) };
     }
 
     /// The entries that wait, oldest first.

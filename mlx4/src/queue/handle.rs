@@ -5,23 +5,42 @@ use core::marker::PhantomData;
 
 use uverbs::Subject;
 
-use super::Reliable;
 use super::table::Key;
+use super::{QueueSlot, Reliable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Handle {
-    pub(super) index: u32,
+    /// Of its slot, in bytes, so that a lookup need not multiply.
+    offset: u32,
     pub(super) generation: u32,
 }
 
+const SLOT: u32 = size_of::<QueueSlot>() as u32;
+
 impl Handle {
+    #[inline(always)]
+    pub(super) const fn new(index: u32, generation: u32) -> Self {
+        Self { offset: index.saturating_mul(SLOT), generation }
+    }
+
+    #[inline(always)]
+    pub(super) fn index(self) -> u32 {
+        self.offset / SLOT
+    }
+
+    /// Where a slot starts, or else more than any table has.
+    #[inline(always)]
+    pub(super) fn offset(self) -> usize {
+        self.offset as usize
+    }
+
     /// What the queue's events name it by.
     pub(super) fn tag(self) -> u64 {
-        u64::from(self.generation) << u32::BITS | u64::from(self.index)
+        u64::from(self.generation) << u32::BITS | u64::from(self.index())
     }
 
     pub(super) fn from_tag(tag: u64) -> Self {
-        Self { index: tag as u32, generation: (tag >> u32::BITS) as u32 }
+        Self::new(tag as u32, (tag >> u32::BITS) as u32)
     }
 }
 
@@ -50,12 +69,12 @@ handles! {
 
 impl QpId {
     /// What a completion names when the card named a queue pair that its owner does not have.
-    pub(super) const NONE: Self = Self(Handle { index: u32::MAX, generation: 0 });
+    pub(super) const NONE: Self = Self(Handle::new(u32::MAX, 0));
 
     /// The index of its slot, by which a caller can keep its own state in an array.
     #[inline(always)]
     pub fn index(self) -> usize {
-        self.0.index as usize
+        self.0.index() as usize
     }
 }
 

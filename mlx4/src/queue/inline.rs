@@ -4,15 +4,18 @@
 
 use core::ptr::NonNull;
 
-use uverbs::{Buffer, PostError};
+use uverbs::PostError;
 use zerocopy::transmute;
 
+use super::held::Held;
 use super::payload::{Bounds, Payload, Use, sealed};
 use crate::barrier;
 use crate::hw::wqe::{CHUNK, InlineHeader, SIZE_UNIT};
 
 const HEADER: usize = size_of::<InlineHeader>();
 const PIECE: usize = CHUNK - HEADER;
+/// What one move copies.
+const VECTOR: usize = 16;
 
 /// Bytes that are copied into the request itself. They need no region, and are free again at once.
 #[derive(Clone, Copy, Debug)]
@@ -49,20 +52,24 @@ impl<'c> Payload<'c> for Inline<'_> {
     unsafe fn place(&self, wqe: NonNull<u8>, offset: usize) -> usize {
         // SAFETY: the data is no longer than the WQE's `capacity`, which counts these same pieces.
         unsafe {
-            if self.0.len().wrapping_sub(1) < PIECE - offset % CHUNK {
+            // Two ranges, so that each leaves `place_piece` fewer lengths to tell apart.
+            let (len, first) = (self.0.len(), PIECE - offset % CHUNK);
+            if len.wrapping_sub(VECTOR) <= first - VECTOR {
                 let size = place_last(wqe, offset, self.0);
-                core::hint::assert_unchecked(size > offset && size <= (offset / CHUNK + 1) * CHUNK);
-                size
-            } else {
-                core::hint::cold_path();
-                place_many(wqe, offset, self.0)
+                core::hint::assert_unchecked(size <= (offset / CHUNK + 1) * CHUNK);
+                return size;
             }
+            core::hint::cold_path();
+            if (1..VECTOR).contains(&len) {
+                return place_last(wqe, offset, self.0);
+            }
+            place_many(wqe, offset, self.0)
         }
     }
 
     #[inline(always)]
-    fn into_buffers(self) -> impl Iterator<Item = Buffer<'c>> {
-        core::iter::empty()
+    fn into_held(self) -> Held<'c> {
+        Held::buffer(None)
     }
 }
 
@@ -105,13 +112,18 @@ unsafe fn place_last(wqe: NonNull<u8>, offset: usize, piece: &[u8]) -> usize {
 /// `piece` has 1 to [`PIECE`] bytes, which fit after a header at `at`.
 #[inline(always)]
 unsafe fn place_piece(at: NonNull<u8>, piece: &[u8]) {
-    // SAFETY: the caller's contract, and each arm's length is between `N` and twice that.
+    // SAFETY: the caller's contract, and each copy has between `N` bytes and twice that.
     unsafe {
         let data = at.add(HEADER);
         // A call to `memcpy` would cost as much as the rest of the post.
         match piece.len() {
-            33.. => copy_ends::<32>(piece, data),
-            16.. => copy_ends::<16>(piece, data),
+            VECTOR.. => {
+                copy_ends::<VECTOR>(piece, data);
+                if piece.len() > 2 * VECTOR {
+                    let middle = piece.get_unchecked(VECTOR..(3 * VECTOR).min(piece.len()));
+                    copy_ends::<VECTOR>(middle, data.add(VECTOR));
+                }
+            }
             8.. => copy_ends::<8>(piece, data),
             4.. => copy_ends::<4>(piece, data),
             2.. => copy_ends::<2>(piece, data),

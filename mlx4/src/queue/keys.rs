@@ -12,6 +12,7 @@ use uverbs::{
 };
 use zerocopy::{Immutable, IntoBytes};
 
+use super::held::Held;
 use super::payload::{Bounds, Payload, Use, sealed::Sealed};
 use super::send::Operation;
 use super::{Requester, Sender};
@@ -22,11 +23,11 @@ use crate::hw::wqe::{
 use crate::{FastRegion, Window};
 
 /// No data. A buffer in it only keeps its region registered until the request is done.
-struct Held<'c>(Option<Buffer<'c>>);
+struct Kept<'c>(Option<Buffer<'c>>);
 
-impl Sealed for Held<'_> {}
+impl Sealed for Kept<'_> {}
 
-impl<'c> Payload<'c> for Held<'c> {
+impl<'c> Payload<'c> for Kept<'c> {
     #[inline(always)]
     fn check(&self, _: &Bounds, _: Use) -> Result<u64, PostError> {
         Ok(0)
@@ -44,8 +45,8 @@ impl<'c> Payload<'c> for Held<'c> {
     }
 
     #[inline(always)]
-    fn into_buffers(self) -> impl Iterator<Item = Buffer<'c>> {
-        self.0.into_iter()
+    fn into_held(self) -> Held<'c> {
+        Held::buffer(self.0)
     }
 }
 
@@ -227,7 +228,7 @@ impl<'c, S: Syscalls, T: Requester> Sender<'_, 'c, S, T> {
     ) {
         let operation =
             Operation { flags: ControlFlags::STRONG_ORDER, ..Operation::new(opcode, segment) };
-        if self.post(operation, Held(buffer), work).is_ok() {
+        if self.post(operation, Kept(buffer), work).is_ok() {
             // SAFETY: the ticket is of this owner's context, and is for the request just posted.
             unsafe { self.pair.send.attach(ticket, opcode == SendOpcode::LocalInvalidate) };
         }

@@ -9,19 +9,25 @@ mod datagram;
 mod doorbell;
 pub mod ethernet;
 mod handle;
+mod held;
+mod hints;
 mod inline;
 mod keys;
 mod ledger;
+mod list;
 mod multicast;
 mod notify;
 mod payload;
 mod poll;
 mod qp;
+mod reader;
 mod receive;
 mod ring;
 mod send;
+mod sge;
 mod shared;
 mod srq;
+mod stamp;
 mod state;
 mod table;
 mod transport;
@@ -39,10 +45,12 @@ pub use cq::CqConfig;
 pub use datagram::{Destination, Grh, Source};
 pub use handle::{Cq, Qp, QpId, Srq, XrcDomain};
 pub use inline::Inline;
-pub use payload::{Payload, Pieces, Sge};
+pub use list::{BufferList, ListSlot};
+pub use payload::{Payload, Pieces};
 pub use poll::Completions;
 pub use receive::{InlineReceiver, Receiver};
 pub use send::Sender;
+pub use sge::Sge;
 pub use shared::SharedReceiver;
 pub use srq::{SrqConfig, SrqStatus};
 pub use table::QueueSlot;
@@ -72,7 +80,7 @@ pub struct Queues<'c, S: Syscalls> {
     context: &'c Context<'c, S>,
     table: Table<'c>,
     doorbell: Doorbell<S::Registers>,
-    /// A doorbell record for each slot.
+    /// A doorbell record for each slot and, on later pages that the card is not given, the table's buckets.
     records: ManuallyDrop<Pages>,
     /// The descriptor of its notifications.
     channel: Option<u32>,
@@ -94,14 +102,15 @@ impl<'c, S: Syscalls> Queues<'c, S> {
         Error::check_limit("the number of slots", slots.len() as u64, Self::MAX_SLOTS as u64)?;
         // Linux remembers a file's pages of records by their address alone. If two processes that
         // share the file used the same one, the card would read one's records for both.
-        let len = slots.len().max(1) * size_of::<CqRecord>();
+        let pinned = whole_pages(context, slots.len().max(1) * size_of::<CqRecord>())?;
         let records = context.allocate_pages(&PageRequest {
             placement: Placement::Unique,
-            ..PageRequest::new(len)
+            ..PageRequest::new(pinned + Table::bucket_bytes(slots.len()))
         })?;
         Ok(Self {
             context,
-            table: Table::new(slots),
+            // SAFETY: the pages have room for the buckets, and are freed after the table's last use.
+            table: unsafe { Table::new(slots, records.bytes.byte_add(pinned).cast()) },
             doorbell: Doorbell::new(context.provider()),
             records: ManuallyDrop::new(records),
             channel: None,
@@ -204,9 +213,9 @@ impl<S: Syscalls> Drop for Queues<'_, S> {
         }
         self.give_up_blueflame();
         self.destroy_all(|queues, qp| {
-            queues.leave_all(qp).and_then(|()| queues.destroy_qp(qp, |_, _| {}))
+            queues.leave_all(qp).and_then(|()| queues.destroy_qp(qp, drop))
         });
-        self.destroy_all(|queues, srq| queues.destroy_srq(srq, |_, _| {}));
+        self.destroy_all(|queues, srq| queues.destroy_srq(srq, drop));
         self.destroy_all(Self::close_xrc_domain);
         self.destroy_all(Self::destroy_cq);
         let backend = self.context.backend();

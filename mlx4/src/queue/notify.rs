@@ -22,7 +22,7 @@ impl<S: Syscalls> Queues<'_, S> {
     pub fn arm(&mut self, cq: Cq, arm: Arm) -> Result<(), PostError> {
         let queue = self.table.get(cq).ok_or(PostError::StaleHandle)?;
         let sequence = queue.sequence.ok_or(PostError::NoNotifications)?;
-        let index = queue.ring.record_arming(arm, sequence);
+        let index = queue.cqes.ring().record_arming(arm, sequence);
         // SAFETY: the queue is this owner's.
         unsafe { self.doorbell.arm(CqDoorbell::new(arm, sequence, queue.response.cqn, index)) };
         Ok(())

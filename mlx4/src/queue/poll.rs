@@ -1,6 +1,5 @@
 //! Polling a completion queue.
 
-use core::slice;
 use core::time::Duration;
 
 use uverbs::sys::Syscalls;
@@ -8,11 +7,14 @@ use uverbs::{Error, PostError, WorkError};
 
 use super::completion::{self, Part};
 use super::cq::CompletionQueue;
-use super::ledger::{Entry, Ledger};
+use super::held::Held;
+use super::hints::side_path;
+use super::ledger::{Ledger, Retired, bytes_placed};
 use super::qp::QueuePair;
-use super::table::{Hint, Numbered};
+use super::reader::Written;
+use super::table::Numbered;
 use super::{Completion, Cq, QpId, Queues, Srq, srq};
-use crate::hw::cqe::{Cqe, ReceiveOpcode};
+use crate::hw::cqe::Cqe;
 
 /// The completions that are waiting on a queue. After a `None`, more may arrive.
 pub struct Completions<'q, 'c> {
@@ -72,215 +74,148 @@ impl<'c> Iterator for Completions<'_, 'c> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Completion<'c>> {
-        let cqe = self.cq.front.peek()?;
-        let found = self.queues.get::<QpId>(cqe.qpn(), &mut self.cq.recent);
-        // SAFETY: the card wrote the CQE, and `'c` is the owner's.
-        let (qp, (part, Entry { id, buffer }), failure) = unsafe {
-            match found.and_then(|(qp, pair)| Some((qp, retire::<false>(pair, &cqe)?))) {
-                Some((qp, (part, entry))) => (qp, (self.cq.pass(part), entry), None),
+        let written = self.cq.cqes.peek()?;
+        // SAFETY: the card wrote the CQE, which is copied before it is consumed. `'c` is the owner's.
+        let (cqe, Released { qp, part, retired, failure }) = unsafe {
+            let found = self.queues.pair(written.cqe(), &mut self.cq.recent);
+            match found.and_then(|(qp, pair)| Some((qp, release_plain(pair, written)?))) {
+                Some((qp, (part, retired))) => {
+                    let cqe = *written.cqe();
+                    self.cq.pass(written, part);
+                    (cqe, Released { qp, part, retired, failure: None })
+                }
                 None => {
                     core::hint::cold_path();
-                    let Unusual { qp, part, entry, failure } =
-                        retire_unusual(self.cq, self.queues.reborrow());
-                    (qp, (part, entry), failure)
+                    (*written.cqe(), release_any(self.cq, self.queues.reborrow(), written))
                 }
             }
         };
-        Some(Completion {
-            id,
-            buffer,
-            qp,
-            part,
-            failure,
-            cqe,
-            has_timestamp: self.cq.has_timestamps,
-        })
+        let (Retired { id, held }, has_timestamp) = (retired, self.cq.has_timestamps);
+        Some(Completion { id, held, qp, part, failure, cqe, has_timestamp })
     }
 }
 
-/// The next thing that a CQE releases from one of the queue pair's own queues. Without `UNUSUAL` it
-/// leaves failures and requests with notes alone, and so compiles to very little.
+impl CompletionQueue {
+    /// Consumes a CQE, if `part` is the last thing that it releases.
+    #[inline(always)]
+    fn pass(&mut self, written: Written, part: Part) {
+        if part != Part::Earlier {
+            self.cqes.consume(written);
+        }
+    }
+}
+
+/// The next thing that a CQE releases, if that is the success of an ordinary request.
 ///
 /// # Safety
 ///
-/// The card wrote `cqe` for this queue pair. See [`Ledger`].
+/// The card wrote the CQE for this queue pair. See [`Ledger`].
 #[inline(always)]
-unsafe fn retire<'c, const UNUSUAL: bool>(
-    pair: &mut QueuePair,
-    cqe: &Cqe,
-) -> Option<(Part, Entry<'c>)> {
-    let is_ours =
-        |queue: &Ledger| UNUSUAL || (cqe.opcode() != Cqe::OPCODE_ERROR && !queue.has_notes());
-    // SAFETY: the caller's contract, and the request is outstanding.
+unsafe fn release_plain<'c>(pair: &mut QueuePair, written: Written) -> Option<(Part, Retired<'c>)> {
+    let QueuePair { send, receive, .. } = pair;
+    // SAFETY: the oldest request is as each call requires, and no later than the one that the card reports.
     unsafe {
-        if cqe.is_send() {
-            let queue = &mut pair.send;
-            let earlier = queue.requests_before(cqe.wqe_index.get());
-            if is_ours(queue) && earlier < queue.outstanding() {
-                // Apart, so that the usual case is compiled without the loop.
-                return Some(match earlier {
-                    0 => retire_send::<UNUSUAL>(queue, cqe, 0),
-                    _ => retire_send::<UNUSUAL>(queue, cqe, earlier),
-                });
+        let cqe = written.cqe();
+        if written.is_good_send() {
+            if send.oldest_is_short_at(cqe.wqe_index) {
+                return Some((Part::Last, send.retire_short()));
             }
-        } else if is_ours(&pair.receive) && pair.receive.outstanding() != 0 {
-            return Some(retire_receive(&mut pair.receive, cqe));
+            side_path();
+            if send.oldest_is_ordinary() {
+                let part = match send.requests_before(cqe.wqe_index)? {
+                    0 => Part::Last,
+                    _ => send.oldest_holds_something().then_some(Part::Earlier)?,
+                };
+                return Some((part, send.retire_ordinary()));
+            }
+        } else if written.is_good_receive() && receive.oldest_is_plain() {
+            let mut retired = receive.retire_short();
+            if let Some(Some(buffer)) = retired.held.as_buffer() {
+                buffer.fit(bytes_placed(cqe));
+            }
+            return Some((Part::Last, retired));
         }
     }
     None
 }
 
-impl CompletionQueue {
-    /// Consumes the CQE at the front, once `part` is the last thing that it releases.
-    #[inline(always)]
-    fn pass(&mut self, part: Part) -> Part {
-        if matches!(part, Part::Last | Part::Spurious) {
-            self.ring.consume(&mut self.front);
-        }
-        part
-    }
-}
-
-struct Unusual<'c> {
+struct Released<'c> {
+    retired: Retired<'c>,
     qp: QpId,
     part: Part,
-    entry: Entry<'c>,
     failure: Option<WorkError>,
 }
 
-/// Out of line, so that failures, lists and shared queues take no registers from the common cases.
+/// The next thing that a CQE releases. It is out of line, so that failures, keys, shared queues and
+/// the end of a lap take no registers from the common cases.
 ///
 /// # Safety
 ///
-/// The card has written the CQE at the front. See [`Ledger`].
+/// It is the next of `cq`. See [`Ledger`].
 #[inline(never)]
-unsafe fn retire_unusual<'c>(
+unsafe fn release_any<'c>(
     cq: &mut CompletionQueue,
     mut queues: Numbered<'_, 'c>,
-) -> Unusual<'c> {
+    written: Written,
+) -> Released<'c> {
+    // SAFETY: it is consumed last.
+    let cqe = unsafe { written.cqe() };
     // SAFETY: the caller's contract.
-    unsafe {
-        // Read again, since passing it here would make every poll copy it to the stack.
-        let cqe = cq.front.read();
-        let found = queues.get::<QpId>(cqe.qpn(), &mut cq.recent);
-        let (qp, own) =
-            found.map_or((QpId::NONE, None), |(qp, pair)| (qp, retire::<true>(pair, &cqe)));
-        let (part, entry) = own.unwrap_or_else(|| retire_shared(&mut queues, qp, &cqe));
-        Unusual { qp, part: cq.pass(part), entry, failure: completion::failure(part, &cqe) }
-    }
-}
-
-#[inline(always)]
-pub(super) fn spurious<'c>() -> (Part, Entry<'c>) {
-    core::hint::cold_path();
-    (Part::Spurious, Entry { id: 0, buffer: None })
-}
-
-/// The next thing that a send CQE releases: it also retires the `earlier` requests before its own.
-///
-/// # Safety
-///
-/// The card wrote `cqe` for an outstanding request of this queue, which has no notes unless
-/// `UNUSUAL`. See [`Ledger`].
-#[inline(always)]
-unsafe fn retire_send<'c, const UNUSUAL: bool>(
-    queue: &mut Ledger,
-    cqe: &Cqe,
-    mut earlier: u32,
-) -> (Part, Entry<'c>) {
-    loop {
-        // SAFETY: the oldest request is outstanding, and no later than the one that the card reports.
-        unsafe {
-            let succeeded = earlier != 0 || cqe.opcode() != Cqe::OPCODE_ERROR;
-            if UNUSUAL && let Some((id, buffer)) = queue.take_leading(queue.tail, succeeded) {
-                return (
-                    if earlier == 0 { Part::Leading } else { Part::Earlier },
-                    Entry { id, buffer: Some(buffer) },
-                );
+    let (qp, released) = unsafe {
+        match queues.pair(cqe, &mut cq.recent) {
+            Some((qp, pair)) if cqe.is_send() => (qp, release_send(&mut pair.send, cqe)),
+            // Receives complete one by one, in order.
+            Some((qp, pair)) if pair.receive.outstanding() != 0 => {
+                let inline = pair.limits.inline_receive;
+                (qp, Some((Part::Last, pair.receive.retire_received(cqe, inline))))
             }
-            let entry = queue.take(queue.tail);
-            queue.stamp_oldest();
-            queue.advance();
-            if earlier == 0 {
-                return (Part::Last, entry);
-            }
-            if entry.buffer.is_some() {
-                return (Part::Earlier, entry);
+            found => {
+                let (qp, srq) = found.map_or((QpId::NONE, None), |(qp, pair)| (qp, pair.shared));
+                (qp, release_shared(&mut queues, srq, cqe))
             }
         }
-        earlier -= 1;
-    }
+    };
+    let nothing = || (Part::Spurious, Retired { id: 0, held: Held::buffer(None) });
+    let (part, retired) = released.unwrap_or_else(nothing);
+    let failure = completion::failure(part, cqe);
+    cq.pass(written, part);
+    Released { retired, qp, part, failure }
 }
 
-/// The next thing that a receive CQE releases. Receives complete one by one, in order.
+/// A send CQE also retires the unsignalled requests before its own.
 ///
 /// # Safety
 ///
-/// As for [`retire_send`].
+/// The card wrote `cqe` for this queue. See [`Ledger`].
 #[inline(always)]
-unsafe fn retire_receive<'c>(queue: &mut Ledger, cqe: &Cqe) -> (Part, Entry<'c>) {
-    // SAFETY: the oldest receive is the one that the card reports.
-    let (part, entry) = unsafe { release_receive(queue, queue.tail, cqe) };
-    if part == Part::Last {
-        queue.advance();
+unsafe fn release_send<'c>(queue: &mut Ledger, cqe: &Cqe) -> Option<(Part, Retired<'c>)> {
+    // SAFETY: these requests are outstanding, and no later than the one that the card reports.
+    unsafe {
+        for _ in 0..queue.requests_before(cqe.wqe_index)? {
+            let retired = queue.retire(true);
+            if !retired.held.is_empty() {
+                return Some((Part::Earlier, retired));
+            }
+        }
+        Some((Part::Last, queue.retire(cqe.opcode() != Cqe::OPCODE_ERROR)))
     }
-    (part, entry)
 }
 
-/// The same for a receive from a shared queue: that of its queue pair, or the one that XRC names.
+/// A receive from the queue that XRC names, or else from the one that its queue pair `shares`.
 ///
 /// # Safety
 ///
 /// The card wrote `cqe`. See [`Ledger`].
-unsafe fn retire_shared<'c>(
+#[inline(always)]
+unsafe fn release_shared<'c>(
     queues: &mut Numbered<'_, 'c>,
-    qp: QpId,
+    shares: Option<Srq>,
     cqe: &Cqe,
-) -> (Part, Entry<'c>) {
-    let queue = match srq::xrc_key_in(cqe) {
-        Some(key) => queues.get::<Srq>(key, &mut { Hint::NONE }).map(|(_, queue)| queue),
-        None => queues.shared_by(qp).filter(|_| !cqe.is_send()),
+) -> Option<(Part, Retired<'c>)> {
+    let queue = match srq::xrc_number_in(cqe) {
+        Some(number) => queues.xrc_queue(number)?,
+        None => queues.shared(shares?)?,
     };
     // SAFETY: the caller's contract.
-    queue.map_or_else(spurious, |queue| unsafe { queue.ring.retire(cqe) })
-}
-
-/// The next buffer of receive `index`, cut to the bytes that it got. After the last, the caller
-/// counts the receive as retired.
-///
-/// # Safety
-///
-/// That receive is outstanding, and is the one that `cqe` reports. See [`Ledger`].
-#[inline(always)]
-pub(super) unsafe fn release_receive<'c>(
-    queue: &mut Ledger,
-    index: u32,
-    cqe: &Cqe,
-) -> (Part, Entry<'c>) {
-    // A write with immediate data takes a receive, but its bytes go elsewhere.
-    let has_bytes =
-        cqe.opcode() != Cqe::OPCODE_ERROR && cqe.opcode() != ReceiveOpcode::WriteImmediate as u8;
-    let mut unplaced = if has_bytes { cqe.byte_count.get() } else { 0 };
-    // SAFETY: the caller's contract. The card has finished with the slot, which has `stride` bytes.
-    unsafe {
-        if queue.has_notes() {
-            unplaced = unplaced.saturating_sub(*queue.scattered(index));
-            if let Some((id, mut buffer)) = queue.take_leading(index, false) {
-                *queue.scattered(index) += buffer.fit(unplaced);
-                return (Part::Leading, Entry { id, buffer: Some(buffer) });
-            }
-            if cqe.owner_opcode & Cqe::IS_INLINE != 0 {
-                let len = (unplaced as usize).min(queue.ring.stride());
-                let message = slice::from_raw_parts(queue.ring.slot(index).as_ptr(), len);
-                let mut entry = queue.take(index);
-                let _checked_when_posted = entry.buffer.as_mut().map(|buffer| buffer.set(message));
-                return (Part::Last, entry);
-            }
-        }
-        let mut entry = queue.take(index);
-        if let Some(buffer) = &mut entry.buffer {
-            buffer.fit(unplaced);
-        }
-        (Part::Last, entry)
-    }
+    Some((Part::Last, unsafe { queue.ring.retire(cqe) }?))
 }

@@ -4,13 +4,19 @@ use core::ptr::NonNull;
 
 use uverbs::abi::{CreateQp, DestroyQp};
 use uverbs::sys::{Pages, Syscalls};
-use uverbs::{Buffer, Error, Hold, PostError, QpControl, QpState, QpType};
+use uverbs::{Error, Hold, PostError, QpControl, QpState, QpType};
 
+use super::completion::Discard;
 use super::config::Geometry;
-use super::ledger::Ledger;
+use super::ledger::{Ledger, LedgerShape};
 use super::multicast::MembershipId;
-use super::{Cq, Qp, QpConfig, QpId, QpLimits, Queues, Reliable, Srq, Transport, XrcDomain};
-use super::{address, create_on, receive, send};
+use super::ring::Ring;
+use super::table::Number;
+use super::{
+    Completion, Cq, Qp, QpConfig, QpId, QpLimits, Queues, Reliable, Srq, Transport, XrcDomain,
+};
+use super::{address, create_on, receive, stamp, whole_pages};
+use crate::hw::wqe::CHUNK;
 use crate::hw::{MASK_24, uar};
 use crate::{Context, Pd};
 
@@ -30,6 +36,7 @@ pub(super) struct QueuePair {
     pub(super) shared: Option<Srq>,
     /// XRC only: the number of the shared receive queue that the current sender's requests go to.
     pub(super) remote_srq: Option<u32>,
+    send_ring: Ring,
     /// The rings, and after them, on pages that the card is not given, the ledgers.
     pub(super) pages: Option<Pages>,
     pub(super) control: QpControl,
@@ -69,6 +76,7 @@ impl QueuePair {
             receive: Ledger::ABSENT,
             shared: None,
             remote_srq: None,
+            send_ring: Ring::ABSENT,
             pages: None,
             control,
             limits: QpLimits::NONE,
@@ -84,16 +92,17 @@ impl QueuePair {
         Traces { number: self.number, cqs, shared: self.shared }
     }
 
-    /// Hands back the buffers of both its queues.
+    /// Discards the requests of both its queues.
     ///
     /// # Safety
     ///
-    /// As for [`Ledger::drain`].
-    pub(super) unsafe fn drain<'c>(&mut self, returned: &mut dyn FnMut(u64, Buffer<'c>)) {
-        // SAFETY: the caller's contract.
-        unsafe {
-            self.send.drain(returned);
-            self.receive.drain(returned);
+    /// The card has let go of it. See [`Ledger`].
+    pub(super) unsafe fn drain<'c>(&mut self, qp: QpId, discard: Discard<'_, 'c>) {
+        for (queue, is_send) in [(&mut self.send, true), (&mut self.receive, false)] {
+            while queue.outstanding() != 0 {
+                // SAFETY: the caller's contract, and a request is outstanding.
+                discard(Completion::discarded(unsafe { queue.retire(false) }, qp, is_send));
+            }
         }
     }
 
@@ -116,7 +125,7 @@ impl QueuePair {
         unsafe {
             receive::announce(self.record, 0);
             if self.pages.is_some() {
-                send::disown_all(self.send.ring);
+                stamp::disown_all(self.send_ring);
             }
         }
         self.control.init(context)?;
@@ -193,20 +202,24 @@ impl<'c, S: Syscalls> Queues<'c, S> {
 
         let send_bytes = geometry.send.bytes();
         let ledgers = send_bytes + geometry.receive.map_or(0, |shape| shape.bytes());
-        let (pages, pinned) = self.allocate_ring(geometry.ring_bytes(), ledgers)?;
+        let room = whole_pages(context, ledgers)?;
+        let (pages, pinned) = self.allocate_ring(geometry.ring_bytes(), room)?;
         let (start, (send_offset, receive_offset)) =
             (pages.bytes.cast::<u8>(), geometry.ring_offsets());
+        // The ledgers of many queue pairs would compete for the same cache sets, so they start at
+        // different places in their pages.
+        let spare_chunks = (room - ledgers) / CHUNK;
+        let private = pinned + vacancy.index() % (spare_chunks + 1) * CHUNK;
         // SAFETY: the allocation has room for both rings and both ledgers.
-        let (send, mut receive) = unsafe {
-            let ledger =
-                |ring, private, shape| Ledger::new(start.add(ring), start.add(private), shape);
+        let ((send_ring, send), receive) = unsafe {
+            let queue = |offset, private, LedgerShape { ring, pieces }| {
+                let ring = Ring::new(start.add(offset), ring);
+                (ring, Ledger::new(ring, start.add(private), pieces))
+            };
             let receive =
-                geometry.receive.map(|shape| ledger(receive_offset, pinned + send_bytes, shape));
-            (ledger(send_offset, pinned, geometry.send), receive.unwrap_or(Ledger::ABSENT))
+                geometry.receive.map(|shape| queue(receive_offset, private + send_bytes, shape).1);
+            (queue(send_offset, private, geometry.send), receive.unwrap_or(Ledger::ABSENT))
         };
-        if limits.inline_receive != 0 {
-            receive.treat_all_as_unusual();
-        }
         let record = self.fresh_record(vacancy).cast::<u32>();
 
         let request = CreateQp {
@@ -239,13 +252,14 @@ impl<'c, S: Syscalls> Queues<'c, S> {
             inline: limits.inline,
             receive,
             shared: config.shared_receives,
+            send_ring,
             pages: Some(pages),
             limits,
             pd_number: pd.response().pdn,
             reserved: Some(reserved),
             ..QueuePair::without_rings(control, record, Parent::Pd(pd.hold()))
         };
-        let qp = self.table.insert_numbered(vacancy, number, pair);
+        let qp = self.table.insert_numbered(vacancy, Number::of_pair(number), pair);
         self.reserve_cq_room(reserved);
         self.count_user(config.shared_receives, |queue| queue.users += 1);
         self.start_or_destroy(qp)
@@ -284,12 +298,13 @@ impl<'c, S: Syscalls> Queues<'c, S> {
     ) -> Result<QpId, Error> {
         set_up.map(|()| new).inspect_err(|_| {
             // If this fails too, the queue pair keeps its slot until the owner is dropped.
-            let _ = self.destroy_qp(new, |_, _| {});
+            let _ = self.destroy_qp(new, drop);
         })
     }
 
-    /// Destroys a queue pair. Its completions that were not polled are discarded, and `returned` is
-    /// given every buffer that it still had, with the id of its request.
+    /// Destroys a queue pair, and removes its completions that were not polled. Each request that it
+    /// still had goes to `discard` with its buffers, as [`Discarded`](uverbs::WorkStatus::Discarded).
+    /// Pass `drop` if nothing is wanted back.
     ///
     /// A shared receive that it was in the middle of stays out until its queue is destroyed. To avoid
     /// that, [`flush`](Self::flush) first, and wait for
@@ -302,16 +317,12 @@ impl<'c, S: Syscalls> Queues<'c, S> {
     pub fn destroy_qp(
         &mut self,
         qp: impl Into<QpId>,
-        mut returned: impl FnMut(u64, Buffer<'c>),
+        mut discard: impl FnMut(Completion<'c>),
     ) -> Result<(), Error> {
-        self.destroy_pair(qp.into(), &mut returned)
+        self.destroy_pair(qp.into(), &mut discard)
     }
 
-    fn destroy_pair(
-        &mut self,
-        qp: QpId,
-        returned: &mut dyn FnMut(u64, Buffer<'c>),
-    ) -> Result<(), Error> {
+    fn destroy_pair(&mut self, qp: QpId, discard: Discard<'_, 'c>) -> Result<(), Error> {
         let pair = self.table.find_mut(qp)?;
         if pair.groups.is_some() {
             return Err(Error::InUse("multicast groups"));
@@ -320,14 +331,14 @@ impl<'c, S: Syscalls> Queues<'c, S> {
         unsafe {
             self.context.destroy(&DestroyQp { qp_handle: pair.control.handle(), reserved: 0 })
         }?;
-        // It leaves the table before `returned` can unwind, since its handle may be another's by now.
+        // It leaves the table before `discard` can unwind, since its handle may be another's by now.
         let mut pair = self.table.remove(qp)?;
         self.release_cq_room(pair.reserved.into_iter().flatten());
         self.count_user(pair.shared, |queue| queue.users -= 1);
         // SAFETY: the card has let go, the pages are this backend's, and the hold is this context's.
         unsafe {
-            self.purge(pair.traces(), returned);
-            pair.drain(returned);
+            self.purge(qp, pair.traces(), discard);
+            pair.drain(qp, discard);
             pair.pages.into_iter().for_each(|pages| self.context.backend().free(pages));
             match pair.parent {
                 Parent::Pd(hold) => self.context.release(hold),
@@ -342,12 +353,12 @@ impl<'c, S: Syscalls> Queues<'c, S> {
     /// # Safety
     ///
     /// The card has let go of the queue pair.
-    pub(super) unsafe fn purge(&mut self, of: Traces, returned: &mut dyn FnMut(u64, Buffer<'c>)) {
-        let rings = of.cqs.map(|cq| Some(self.table.get(cq?)?.ring));
-        let mut shared = of.shared.and_then(|srq| self.table.get_mut(srq));
+    pub(super) unsafe fn purge(&mut self, qp: QpId, of: Traces, discard: Discard<'_, 'c>) {
         let mut has_recalled = false;
-        for ring in rings.into_iter().flatten() {
-            ring.purge(|cqe| {
+        for cq in of.cqs.into_iter().flatten() {
+            let Some((cq, mut queues)) = self.table.cq_and_numbered(cq) else { continue };
+            let mut shared = of.shared.and_then(|srq| queues.shared(srq));
+            cq.cqes.purge(|cqe| {
                 let is_own = cqe.qpn() == of.number;
                 if let Some(queue) = shared.as_mut().filter(|_| is_own && !cqe.is_send()) {
                     // SAFETY: the card has reported that slot done.
@@ -357,17 +368,12 @@ impl<'c, S: Syscalls> Queues<'c, S> {
                 is_own
             });
         }
-        for cq in of.cqs.into_iter().flatten() {
-            if let Some(queue) = self.table.get_mut(cq) {
-                queue.front = queue.ring.front();
-            }
-        }
-        // Only now, so that the rings are whole if `returned` unwinds.
+        // Only now, so that the rings are whole if `discard` unwinds.
         if let Some(queue) =
             of.shared.filter(|_| has_recalled).and_then(|srq| self.table.get_mut(srq))
         {
             // SAFETY: `'c` is this owner's.
-            unsafe { queue.ring.hand_back(returned) };
+            unsafe { queue.ring.hand_back(qp, discard) };
         }
     }
 }

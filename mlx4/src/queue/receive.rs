@@ -6,6 +6,8 @@ use core::ptr::NonNull;
 use uverbs::sys::Syscalls;
 use uverbs::{Buffer, PostError, Rejected};
 
+use super::hints::side_path;
+use super::ledger::Head;
 use super::payload::{Bounds, Payload, Pieces, Use, place_scatter_list};
 use super::qp::QueuePair;
 use super::{QpId, Queues};
@@ -14,7 +16,9 @@ use crate::barrier;
 /// Posts receives on one queue pair, and shows them to the card once, when it is dropped.
 pub struct Receiver<'q, 'c> {
     pair: &'q mut QueuePair,
-    context: usize,
+    /// Ahead of the ledger's. If this is forgotten, the card never hears of those receives.
+    head: Head,
+    bounds: Bounds,
     posted: PhantomData<&'q mut Buffer<'c>>,
 }
 
@@ -30,7 +34,8 @@ impl<'c, S: Syscalls> Queues<'c, S> {
     #[inline(always)]
     pub fn receiver(&mut self, qp: impl Into<QpId>) -> Result<Receiver<'_, 'c>, PostError> {
         let pair = self.table.get_mut(qp.into()).ok_or(PostError::StaleHandle)?;
-        Ok(Receiver { pair, context: self.context.id(), posted: PhantomData })
+        let bounds = Bounds { context: self.context.id(), pieces: pair.receive.pieces, inline: 0 };
+        Ok(Receiver { head: pair.receive.head(), pair, bounds, posted: PhantomData })
     }
 
     /// As [`receiver`](Self::receiver), for a queue pair whose short messages arrive in its ring.
@@ -51,7 +56,7 @@ impl<'c> Receiver<'_, 'c> {
     /// How many more receives the queue takes.
     #[inline(always)]
     pub fn room(&self) -> u32 {
-        self.pair.receive.room()
+        self.room_within(self.pair.receive.depth())
     }
 
     /// Offers the whole capacity of `into` for one message.
@@ -65,20 +70,49 @@ impl<'c> Receiver<'_, 'c> {
         into: P,
         id: u64,
     ) -> Result<(), Rejected<P, PostError>> {
-        if self.pair.receive.is_stopped() {
-            core::hint::cold_path();
-            // SAFETY: that is what the queue has room for.
-            unsafe { self.pair.receive.clear(self.room()) };
-        }
+        self.post(into, id, |pair| match pair.receive.room() {
+            0 => Err(pair.why_no_receive()),
+            room => Ok(room),
+        })
+    }
+
+    #[inline(always)]
+    fn room_within(&self, depth: u32) -> u32 {
         let queue = &self.pair.receive;
-        let bounds = Bounds { context: self.context, pieces: queue.pieces, inline: 0 };
-        let into = admit(into, &bounds, !queue.is_stopped(), || self.pair.why_no_receive())?;
-        // SAFETY: the queue has room and the list fits. Its buffers stay in the ledger until the card
-        // reports the receive done.
+        queue.room_within(depth).saturating_sub(queue.uncommitted(self.head))
+    }
+
+    /// When no slot is cleared, `run` tells how many to clear: some of those that are vacant.
+    #[inline(always)]
+    fn post<P: Pieces<'c>>(
+        &mut self,
+        into: P,
+        id: u64,
+        run: impl FnOnce(&QueuePair) -> Result<u32, PostError>,
+    ) -> Result<(), Rejected<P, PostError>> {
+        let into = admit(into, &self.bounds)?;
+        // SAFETY: the head is this ledger's, the slot is cleared and the list fits. Its buffers stay
+        // in the ledger until the card reports the receive done.
         unsafe {
-            let vacancy = queue.vacancy();
-            place_scatter_list(into.pieces(), vacancy.wqe, bounds.pieces);
-            self.pair.receive.push(vacancy, id, into.buffers(), 0);
+            let wqe;
+            (self.head, wqe) = match self.head.wqe() {
+                Some(wqe) => (self.head, wqe),
+                None => {
+                    side_path();
+                    self.pair.receive.commit(self.head);
+                    match run(self.pair) {
+                        Ok(count) => self.pair.receive.clear(count),
+                        Err(error) => return Err(Rejected { error, value: into }),
+                    }
+                }
+            };
+            place_scatter_list(&into, wqe, self.bounds.pieces);
+            let held = into.held();
+            let is_list = held.is_list();
+            self.head.push(id, held, 0);
+            if is_list {
+                self.pair.receive.commit(self.head);
+            }
         }
         Ok(())
     }
@@ -88,7 +122,7 @@ impl<'c> InlineReceiver<'_, 'c> {
     /// How many more receives the queue takes.
     #[inline(always)]
     pub fn room(&self) -> u32 {
-        self.0.pair.receive.room_within(self.0.pair.limits.receive_depth)
+        self.0.room_within(self.0.pair.limits.receive_depth)
     }
 
     /// Offers the whole capacity of `into` for one message. Polling copies a short one into it.
@@ -103,21 +137,14 @@ impl<'c> InlineReceiver<'_, 'c> {
         id: u64,
     ) -> Result<(), Rejected<Buffer<'c>, PostError>> {
         let is_mapped = into.read(0, &mut []).is_ok();
-        let error = if self.room() == 0 {
-            PostError::Full
-        } else if !is_mapped || into.capacity() < self.0.pair.limits.inline_receive as usize {
-            PostError::NoRoomForInline
-        } else {
-            let queue = &mut self.0.pair.receive;
-            // The ledger's own depth is zero, which keeps a plain receiver out before and after this.
-            // SAFETY: the queue has room.
-            unsafe { queue.clear(1) };
-            let posted = self.0.receive(into, id);
-            let queue = &mut self.0.pair.receive;
-            queue.set_depth(queue.depth());
-            return posted;
-        };
-        Err(Rejected { error, value: into })
+        if !is_mapped || into.capacity() < self.0.pair.limits.inline_receive as usize {
+            return Err(Rejected { error: PostError::NoRoomForInline, value: into });
+        }
+        // One at a time, since the ledger's own depth is zero to keep a plain receiver out.
+        self.0.post(into, id, |pair| match pair.receive.room_within(pair.limits.receive_depth) {
+            0 => Err(PostError::Full),
+            _ => Ok(1),
+        })
     }
 }
 
@@ -125,7 +152,10 @@ impl Drop for Receiver<'_, '_> {
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: the record is this queue pair's, and every WQE before the head is written.
-        unsafe { announce(self.pair.record, self.pair.receive.head as u16) };
+        unsafe {
+            self.pair.receive.commit(self.head);
+            announce(self.pair.record, self.pair.receive.posted());
+        }
     }
 }
 
@@ -134,10 +164,8 @@ impl Drop for Receiver<'_, '_> {
 pub(super) fn admit<'c, P: Pieces<'c>>(
     into: P,
     bounds: &Bounds,
-    has_room: bool,
-    why_no_room: impl FnOnce() -> PostError,
 ) -> Result<P, Rejected<P, PostError>> {
-    match if has_room { into.check(bounds, Use::Receive) } else { Err(why_no_room()) } {
+    match into.check(bounds, Use::Receive) {
         Ok(_) => Ok(into),
         Err(error) => {
             core::hint::cold_path();
@@ -154,6 +182,6 @@ pub(super) fn admit<'c, P: Pieces<'c>>(
 #[inline(always)]
 pub(super) unsafe fn announce(record: NonNull<u32>, posted: u16) {
     barrier::to_device();
-    // SAFETY: the caller's contract.
-    unsafe { record.write_volatile(u32::from(posted).to_be()) };
+    // SAFETY: the caller's contract. The record's upper half stays zero.
+    unsafe { record.cast::<u16>().add(1).write_volatile(posted.to_be()) };
 }

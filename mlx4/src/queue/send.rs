@@ -5,13 +5,13 @@ use core::ptr::NonNull;
 
 use uverbs::sys::{Registers, Syscalls};
 use uverbs::{PostError, QpType, Rejected, Work};
-use zerocopy::{Immutable, IntoBytes};
+use zerocopy::{Immutable, IntoBytes, transmute};
 
-use super::doorbell::Doorbell;
-use super::ledger;
+use super::doorbell::{self, Doorbell};
+use super::hints::side_path;
+use super::ledger::Head;
 use super::payload::{Bounds, Payload, Use};
 use super::qp::QueuePair;
-use super::ring::Ring;
 use super::{Qp, Queues, Reliable, Transport, ring};
 use crate::hw::U32;
 use crate::hw::wqe::{CHUNK, ControlFlags, ControlSegment, MAX_SEND_SIZE, SIZE_UNIT, SendOpcode};
@@ -24,17 +24,14 @@ use crate::hw::wqe::{CHUNK, ControlFlags, ControlSegment, MAX_SEND_SIZE, SIZE_UN
 /// Every call hands its data back if it fails, with one of the reasons in [`PostError`].
 pub struct Sender<'q, 'c, S: Syscalls, T = Reliable> {
     pub(super) pair: &'q mut QueuePair,
+    head: Head,
     doorbell: &'q mut Doorbell<S::Registers>,
-    pending: Pending,
+    /// A copy of the queue pair's, which keeps `drop` short.
+    doorbell_value: u32,
+    /// The weight of the new WQEs: see [`ALONE`](doorbell::ALONE).
+    pending: usize,
+    least_weight: usize,
     owner: PhantomData<(&'q mut Queues<'c, S>, T)>,
-}
-
-/// How the card is to learn of the new WQEs.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Pending {
-    Nothing,
-    Doorbell,
-    BlueFlame,
 }
 
 /// The parts of a request that its opcode decides.
@@ -110,9 +107,12 @@ impl<'c, S: Syscalls> Queues<'c, S> {
             pair.remote_srq = None;
         }
         Ok(Sender {
+            doorbell_value: pair.doorbell,
+            head: pair.send.head(),
             pair,
+            least_weight: self.doorbell.least_weight(),
             doorbell: &mut self.doorbell,
-            pending: Pending::Nothing,
+            pending: 0,
             owner: PhantomData,
         })
     }
@@ -142,42 +142,42 @@ impl<'c, S: Syscalls, T: Transport> Sender<'_, 'c, S, T> {
     ) -> Result<(), Rejected<P, PostError>> {
         // Only the first chunk is covered by the owner bit, and every slot has that much.
         const { assert!(size_of::<ControlSegment>() + H::LEN <= CHUNK) };
-        if let Err(error) = self.admit(&operation, &data, &mut work) {
-            core::hint::cold_path();
-            return Err(Rejected { error, value: data });
-        }
+        let wqe = match self.admit(&operation, &data, &mut work) {
+            Ok(wqe) => wqe,
+            Err(error) => {
+                core::hint::cold_path();
+                return Err(Rejected { error, value: data });
+            }
+        };
         let self_contained = data.needs_no_fetch() || operation.opcode == SendOpcode::Read;
         // SAFETY: the queue has room and the data fits. Its buffers stay in the ledger until the card
         // reports the request done, and the owner bit is stored after everything that it covers.
         unsafe {
-            let vacancy = self.pair.send.vacancy();
-            let wqe = vacancy.wqe;
             operation.segments.place(wqe.add(size_of::<ControlSegment>()));
             let size = data.place(wqe, size_of::<ControlSegment>() + H::LEN);
-            self.pair.send.push(vacancy, work.id, data.into_buffers(), size);
-            let owner_opcode = self.pair.send.owner() | operation.opcode as u32;
+            self.head.push(work.id, data.into_held(), size);
+            // The card may begin before the doorbell, and this sender may be forgotten.
+            self.pair.send.commit(self.head);
             core::hint::assert_unchecked(size <= MAX_SEND_SIZE);
-            let mut control = control_segment(owner_opcode, size, work, &operation);
+            let mut control = control_segment(size, work, &operation);
             if T::TYPE == QpType::XrcSend {
                 control.set_remote_srqn(self.pair.remote_srq.unwrap_or(0));
             }
-            ring::publish(wqe, &control);
-            let alone =
-                core::mem::replace(&mut self.pending, Pending::Doorbell) == Pending::Nothing;
-            if self_contained && alone && self.doorbell.blueflame_takes(size) {
-                self.pending = Pending::BlueFlame;
-            }
+            let [first, second]: [u64; 2] = transmute!(control);
+            ring::publish(wqe, &[first | self.pair.send.owner(), second]);
         }
+        self.pending += if self_contained { self.least_weight } else { doorbell::ALONE + 1 };
         Ok(())
     }
 
+    /// Checks a request, and returns the WQE that it must then be posted in.
     #[inline(always)]
     fn admit<H>(
         &mut self,
         operation: &Operation<H>,
         data: &impl Payload<'c>,
         work: &mut Work,
-    ) -> Result<(), PostError> {
+    ) -> Result<NonNull<u8>, PostError> {
         if T::TYPE == QpType::XrcSend {
             self.check_room()?;
         }
@@ -189,17 +189,19 @@ impl<'c, S: Syscalls, T: Transport> Sender<'_, 'c, S, T> {
         if data.check(&bounds, operation.usage)? > operation.max_len {
             return Err(PostError::TooLong);
         }
-        // Last, since a slot that is cleared for a signalled request must be taken by it.
-        if self.pair.send.is_stopped() {
-            core::hint::cold_path();
-            self.check_room()?;
-            // Only a completion frees slots, so the request that fills the queue must have one.
-            let before_last = self.room() - 1;
-            work.signalled |= before_last == 0;
-            // SAFETY: that is no more than the queue has room for.
-            unsafe { self.pair.send.clear(before_last.max(1)) };
+        // SAFETY: this sender borrows the ledger.
+        if let Some(wqe) = unsafe { self.head.wqe() } {
+            return Ok(wqe);
         }
-        Ok(())
+        side_path();
+        self.check_room()?;
+        // Only a completion frees slots, so the request that fills the queue must have one.
+        let before_last = self.room() - 1;
+        work.signalled |= before_last == 0;
+        let wqe;
+        // SAFETY: that is no more than the queue has room for.
+        (self.head, wqe) = unsafe { self.pair.send.clear(before_last.max(1)) };
+        Ok(wqe)
     }
 }
 
@@ -210,57 +212,43 @@ impl<S: Syscalls, T> Drop for Sender<'_, '_, S, T> {
         // SAFETY: the queue pair is this owner's, and `pending` describes its new WQEs.
         unsafe {
             match self.pending {
-                Pending::Doorbell => self.doorbell.ring(self.pair.doorbell),
-                Pending::Nothing => {}
-                Pending::BlueFlame => blueflame_newest(self.doorbell, self.pair),
+                0 => {}
+                doorbell::ALONE => post_newest(self.doorbell, self.pair),
+                _ => self.doorbell.ring(self.doorbell_value),
             }
         }
     }
 }
 
+/// Posts the one new WQE by BlueFlame, if its size allows.
+///
 /// # Safety
 ///
-/// As for [`Doorbell::blueflame`], of the queue pair's newest WQE.
+/// As for [`Doorbell::blueflame`], but for the size.
 #[inline(never)]
-unsafe fn blueflame_newest<R: Registers>(doorbell: &mut Doorbell<R>, pair: &QueuePair) {
-    let index = pair.send.head.wrapping_sub(1);
-    let wqe = pair.send.ring.slot(index);
-    // SAFETY: the caller's contract.
-    unsafe { doorbell.blueflame(wqe, ledger::size_of_wqe(wqe), pair.number, index) };
+unsafe fn post_newest<R: Registers>(doorbell: &mut Doorbell<R>, pair: &QueuePair) {
+    // SAFETY: the caller's contract, and a slot that is cleared is always posted.
+    unsafe {
+        let wqe = pair.send.newest_wqe();
+        let size = usize::from(wqe.cast::<ControlSegment>().as_ref().size()) * SIZE_UNIT;
+        if doorbell.blueflame_takes(size) {
+            doorbell.blueflame(wqe, size, pair.number, pair.send.posted().wrapping_sub(1));
+        } else {
+            doorbell.ring(pair.doorbell);
+        }
+    }
 }
 
 #[inline(always)]
-fn control_segment<H>(
-    owner_opcode: u32,
-    size: usize,
-    work: Work,
-    operation: &Operation<H>,
-) -> ControlSegment {
+fn control_segment<H>(size: usize, work: Work, operation: &Operation<H>) -> ControlSegment {
     let mut flags = ControlFlags::empty();
     flags.set(ControlFlags::SIGNALED, work.signalled);
     flags.set(ControlFlags::SOLICITED, work.solicited);
     let fence = if work.fenced { ControlSegment::FENCE } else { 0 };
     ControlSegment {
-        owner_opcode: U32::new(owner_opcode),
-        qpn_size: U32::new(u32::from((size / SIZE_UNIT) as u8) | fence),
+        owner_opcode: U32::new(operation.opcode as u32),
+        qpn_size: U32::new((size / SIZE_UNIT) as u32 | fence),
         flags: U32::new((flags | operation.flags).bits()),
         immediate: U32::new(operation.immediate),
-    }
-}
-
-/// Makes every slot of a send queue the CPU's, as the card expects before it leaves reset.
-///
-/// # Safety
-///
-/// The queue pair is in reset, or not yet created.
-pub(super) unsafe fn disown_all(wqes: Ring) {
-    let control =
-        ControlSegment { owner_opcode: U32::new(ControlSegment::OWNER), ..ControlSegment::ZERO };
-    for wqe in (0..wqes.slots()).map(|index| wqes.slot(index)) {
-        // SAFETY: the caller's contract, and a slot has `stride` bytes.
-        unsafe {
-            ring::store(wqe, &control);
-            ledger::stamp(wqe, wqes.stride() / CHUNK - 1);
-        }
     }
 }

@@ -9,107 +9,84 @@ use core::ptr::NonNull;
 use uverbs::sys::Syscalls;
 use uverbs::{Buffer, PostError, Rejected};
 
-use super::completion::Part;
-use super::ledger::{Entry, Ledger};
+use super::completion::Discard;
+use super::ledger::{Entry, Marks, Retired};
 use super::payload::{Bounds, Pieces, place_scatter_list};
-use super::{Queues, Srq, poll, receive, ring};
+use super::ring::Ring;
+use super::{Completion, QpId, Queues, Srq, receive};
 use crate::hw::cqe::Cqe;
 use crate::hw::wqe::SrqNextSegment;
 
-/// Kept for each slot, so that no CQE can release one twice.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(u8)]
-pub(super) enum SlotState {
-    Free = 0,
-    Posted,
-    /// The card has finished with it, and no CQE will release it.
-    Recalled,
-}
-
+/// An entry's marks tell whether it is posted, so that no CQE can release it twice.
 pub(super) struct SharedRing {
-    /// Its own head and tail are unused.
-    ledger: Ledger,
-    states: NonNull<SlotState>,
-    record: NonNull<u32>,
-    first_free: u32,
+    first_free: NonNull<Entry>,
     /// Never posted, since the card reads a slot's link as it takes the slot.
-    last_free: u32,
+    last_free: NonNull<Entry>,
+    entries: NonNull<Entry>,
+    record: NonNull<u32>,
     room: u32,
+    pieces: u32,
     posted: u16,
+    ring: Ring,
 }
 
 impl SharedRing {
-    /// Links every slot. `depth` is below their number.
+    /// Links every slot. `depth` is below their number, and each has room for `pieces`.
     ///
     /// # Safety
     ///
-    /// The card does not have the ring yet. `states` has a zeroed byte for each slot, and like
-    /// `record` is the result's alone for as long as it lives.
+    /// The card does not have the ring yet, which is zeroed. `entries` is as [`Entry::lay_out`]
+    /// requires, and like `record` is the result's alone for as long as it lives.
     pub(super) unsafe fn new(
-        ledger: Ledger,
-        states: NonNull<SlotState>,
+        ring: Ring,
+        entries: NonNull<Entry>,
         record: NonNull<u32>,
         depth: u32,
+        pieces: u32,
     ) -> Self {
-        let last_free = ledger.ring.slots() - 1;
-        let ring =
-            Self { ledger, states, record, first_free: 0, last_free, room: depth, posted: 0 };
         // SAFETY: the caller's contract.
-        (0..=last_free).for_each(|slot| unsafe { ring.link(slot, slot + 1) });
-        ring
-    }
-
-    /// # Safety
-    ///
-    /// `slot` is not posted.
-    #[inline(always)]
-    unsafe fn link(&self, slot: u32, next: u32) {
-        let next_index = (self.ledger.ring.position(next) as u16).into();
-        // SAFETY: the caller's contract, and a slot starts with its link.
         unsafe {
-            ring::store(
-                self.ledger.ring.slot(slot),
-                &SrqNextSegment { next_index, ..SrqNextSegment::ZERO },
-            )
-        };
+            Entry::lay_out(entries, ring);
+            (0..ring.slots())
+                .for_each(|slot| link(ring.slot(slot), ring.position(slot + 1) as u16));
+            let (first_free, last_free) = (entries, entries.add(ring.slots() as usize - 1));
+            Self { first_free, last_free, entries, record, room: depth, pieces, posted: 0, ring }
+        }
     }
 
+    /// The entry of `slot`, if there is such a slot and it has this mark.
     #[inline(always)]
-    fn state(&mut self, slot: u32) -> &mut SlotState {
-        // SAFETY: there is one for each slot.
-        unsafe { self.states.add(self.ledger.ring.position(slot)).as_mut() }
+    fn marked(&self, slot: u32, mark: Marks) -> Option<NonNull<Entry>> {
+        // SAFETY: there is an entry for each slot.
+        unsafe {
+            let entry = (slot < self.slots()).then(|| self.entries.add(slot as usize))?;
+            entry.as_ref().marks().contains(mark).then_some(entry)
+        }
     }
 
     /// # Safety
     ///
-    /// The ledger has nothing more of this slot, which was posted.
+    /// `entry` is this ring's, and was posted until now.
     #[inline(always)]
-    unsafe fn free(&mut self, slot: u32) {
-        *self.state(slot) = SlotState::Free;
-        // SAFETY: the last free slot is not posted.
-        unsafe { self.link(self.last_free, slot) };
-        self.last_free = slot;
+    unsafe fn free(&mut self, entry: NonNull<Entry>) {
+        // SAFETY: the caller's contract, and the last free slot is not posted.
+        unsafe { link(self.last_free.as_ref().wqe(), entry.as_ref().position) };
+        self.last_free = entry;
         self.room += 1;
     }
 
-    /// The next thing that a CQE releases.
+    /// The receive that a CQE reports, if that is posted.
     ///
     /// # Safety
     ///
-    /// The card wrote `cqe` for this queue. See [`Ledger`].
+    /// The card wrote `cqe` for this queue. See [`Entry`].
     #[inline(always)]
-    pub(super) unsafe fn retire<'c>(&mut self, cqe: &Cqe) -> (Part, Entry<'c>) {
-        let slot = cqe.wqe_index.get().into();
-        if slot >= self.ledger.ring.slots() || *self.state(slot) != SlotState::Posted {
-            return poll::spurious();
-        }
+    pub(super) unsafe fn retire<'c>(&mut self, cqe: &Cqe) -> Option<Retired<'c>> {
+        let mut entry = self.marked(cqe.wqe_index.get().into(), Marks::POSTED)?;
         // SAFETY: the slot is posted, and is the one that the card reports.
         unsafe {
-            let (part, entry) = poll::release_receive(&mut self.ledger, slot, cqe);
-            if part == Part::Last {
-                self.free(slot);
-            }
-            (part, entry)
+            self.free(entry);
+            Some(entry.as_mut().take_received(cqe, 0))
         }
     }
 
@@ -119,33 +96,49 @@ impl SharedRing {
     ///
     /// The card has finished with the slot.
     pub(super) unsafe fn recall(&mut self, slot: u32) {
-        if *self.state(slot) == SlotState::Posted {
-            *self.state(slot) = SlotState::Recalled;
+        if let Some(mut entry) = self.marked(slot, Marks::POSTED) {
+            // SAFETY: it is this ring's.
+            let entry = unsafe { entry.as_mut() };
+            entry.set_marks((entry.marks() - Marks::POSTED) | Marks::RECALLED);
         }
     }
 
-    /// Frees the slots that were recalled.
+    /// Frees the slots that were recalled, which `qp` had taken.
     ///
     /// # Safety
     ///
-    /// See [`Ledger`].
-    pub(super) unsafe fn hand_back<'c>(&mut self, returned: &mut dyn FnMut(u64, Buffer<'c>)) {
+    /// See [`Entry`].
+    pub(super) unsafe fn hand_back<'c>(&mut self, qp: QpId, discard: Discard<'_, 'c>) {
         for slot in 0..self.slots() {
-            while *self.state(slot) == SlotState::Recalled {
-                // SAFETY: the slot is outstanding, and the card has finished with it.
-                let (is_last, Entry { id, buffer }) = unsafe { self.ledger.take_next(slot) };
-                if is_last {
-                    // SAFETY: that was the last.
-                    unsafe { self.free(slot) };
-                }
-                buffer.into_iter().for_each(|buffer| returned(id, buffer));
-            }
+            let Some(mut entry) = self.marked(slot, Marks::RECALLED) else { continue };
+            // SAFETY: the slot is outstanding, and the card has finished with it.
+            let retired = unsafe {
+                self.free(entry);
+                entry.as_mut().take()
+            };
+            discard(Completion::discarded(retired, qp, false));
         }
     }
 
+    #[inline(always)]
     pub(super) fn slots(&self) -> u32 {
-        self.ledger.ring.slots()
+        self.ring.slots()
     }
+}
+
+/// The slot that follows the one at `wqe`.
+#[inline(always)]
+fn next_index(wqe: NonNull<u8>) -> *mut u16 {
+    wqe.as_ptr().wrapping_add(core::mem::offset_of!(SrqNextSegment, next_index)).cast()
+}
+
+/// # Safety
+///
+/// `wqe` is a slot of a shared queue, and is not posted.
+#[inline(always)]
+unsafe fn link(wqe: NonNull<u8>, next: u16) {
+    // SAFETY: the caller's contract.
+    unsafe { next_index(wqe).write_volatile(next.to_be()) };
 }
 
 /// Posts receives on a shared receive queue, and shows them to the card once, when it is dropped.
@@ -164,7 +157,7 @@ impl<'c, S: Syscalls> Queues<'c, S> {
     #[inline(always)]
     pub fn shared_receiver(&mut self, srq: Srq) -> Result<SharedReceiver<'_, 'c>, PostError> {
         let ring = &mut self.table.get_mut(srq).ok_or(PostError::StaleHandle)?.ring;
-        let bounds = Bounds { context: self.context.id(), pieces: ring.ledger.pieces, inline: 0 };
+        let bounds = Bounds { context: self.context.id(), pieces: ring.pieces, inline: 0 };
         Ok(SharedReceiver { ring, bounds, posted: PhantomData })
     }
 }
@@ -187,22 +180,22 @@ impl<'c> SharedReceiver<'_, 'c> {
         into: P,
         id: u64,
     ) -> Result<(), Rejected<P, PostError>> {
-        let into = receive::admit(into, &self.bounds, self.room() != 0, || PostError::Full)?;
-        let ring = &mut *self.ring;
-        let (slot, wqe) = (ring.first_free, ring.ledger.ring.slot(ring.first_free));
-        // SAFETY: with room, the first free slot is not the last, and the list fits after its link.
-        // Its buffers stay in the ledger until the card reports the slot done.
-        unsafe {
-            place_scatter_list(
-                into.pieces(),
-                wqe.add(size_of::<SrqNextSegment>()),
-                self.bounds.pieces,
-            );
-            let buffer = ring.ledger.keep(slot, into.buffers());
-            ring.ledger.put(slot, Entry { buffer, id });
-            ring.first_free = wqe.cast::<SrqNextSegment>().as_ref().next_index.get().into();
+        if self.room() == 0 {
+            core::hint::cold_path();
+            return Err(Rejected { error: PostError::Full, value: into });
         }
-        *ring.state(slot) = SlotState::Posted;
+        let into = receive::admit(into, &self.bounds)?;
+        let ring = &mut *self.ring;
+        // SAFETY: with room, the first free slot is not the last, and the list fits after its link.
+        // Its buffers stay in its entry until the card reports the slot done.
+        unsafe {
+            let entry = ring.first_free.as_mut();
+            let (wqe, list) = (entry.wqe(), entry.wqe().add(size_of::<SrqNextSegment>()));
+            place_scatter_list(&into, list, self.bounds.pieces);
+            entry.fill(id, into.held(), Marks::POSTED);
+            let next = u16::from_be(next_index(wqe).read());
+            ring.first_free = ring.entries.add(ring.ring.position(next.into()));
+        }
         ring.room -= 1;
         ring.posted = ring.posted.wrapping_add(1);
         Ok(())

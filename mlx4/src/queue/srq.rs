@@ -2,13 +2,14 @@
 
 use uverbs::abi::{self as verbs, CreateXsrq, DestroySrq, ModifySrq, QuerySrq};
 use uverbs::sys::{Pages, Syscalls};
-use uverbs::{Buffer, Error, Hold};
+use uverbs::{Error, Hold};
 
 use super::config::MAX_DEPTH;
-use super::ledger::{Ledger, LedgerShape};
-use super::ring::Shape;
+use super::ledger::Entry;
+use super::ring::{Ring, Shape};
 use super::shared::SharedRing;
-use super::{Cq, Queues, Srq, XrcDomain, create_on};
+use super::table::Number;
+use super::{Completion, Cq, QpId, Queues, Srq, XrcDomain, create_on};
 use crate::hw::MASK_24;
 use crate::hw::cqe::Cqe;
 use crate::hw::qp::XRC_QPN;
@@ -57,16 +58,10 @@ pub(super) struct SharedQueue {
     pd: Hold,
 }
 
-/// The key of the XRC queue with this number, in the table of queue pair numbers.
+/// The number of the queue that an XRC receive came from.
 #[inline(always)]
-fn xrc_key(number: u32) -> u32 {
-    number | (MASK_24 + 1)
-}
-
-/// The key of the queue that an XRC receive came from.
-#[inline(always)]
-pub(super) fn xrc_key_in(cqe: &Cqe) -> Option<u32> {
-    (cqe.qpn() & XRC_QPN != 0 && !cqe.is_send()).then(|| xrc_key(cqe.source_qpn()))
+pub(super) fn xrc_number_in(cqe: &Cqe) -> Option<u32> {
+    (cqe.qpn() & XRC_QPN != 0 && !cqe.is_send()).then(|| cqe.source_qpn())
 }
 
 impl<'c, S: Syscalls> Queues<'c, S> {
@@ -100,7 +95,7 @@ impl<'c, S: Syscalls> Queues<'c, S> {
         let entries = (config.pieces.max(1) + 1).next_power_of_two();
         let slots = (config.depth.max(1) + 1).next_power_of_two();
         let ring = Shape { slots, stride: entries * size_of::<DataSegment>() as u32 };
-        let shape = LedgerShape { ring, pieces: entries - 1 };
+        let pieces = entries - 1;
         let request = CreateXsrq {
             user_handle: vacancy.tag(),
             srq_type: if domain.is_some() { verbs::SRQT_XRC } else { verbs::SRQT_BASIC },
@@ -111,12 +106,12 @@ impl<'c, S: Syscalls> Queues<'c, S> {
             cq_handle,
             ..CreateXsrq::default()
         };
-        let (pages, pinned) = self.allocate_ring(ring.bytes(), shape.bytes() + slots as usize)?;
+        let (pages, pinned) = self.allocate_ring(ring.bytes(), Entry::bytes_for(slots))?;
         let (start, record) = (pages.bytes.cast::<u8>(), self.fresh_record(vacancy).cast::<u32>());
-        // SAFETY: the allocation has room for the ring, the ledger and a byte for each slot.
+        // SAFETY: the allocation has room for the ring and its entries.
         let ring = unsafe {
-            let ledger = Ledger::new(start, start.add(pinned), shape);
-            SharedRing::new(ledger, start.add(pinned + shape.bytes()).cast(), record, config.depth)
+            let (ring, entries) = (Ring::new(start, ring), start.add(pinned).cast());
+            SharedRing::new(ring, entries, record, config.depth, pieces)
         };
         let private =
             abi::CreateSrq { buf_addr: super::address(start), db_addr: super::address(record) };
@@ -125,10 +120,10 @@ impl<'c, S: Syscalls> Queues<'c, S> {
             unsafe { create_on(self.context, pages, pinned, &request, &private) }?;
 
         let (handle, number) = (reply.srq_handle, response.srqn & MASK_24);
-        let config = SrqConfig { pieces: shape.pieces, ..*config };
+        let config = SrqConfig { pieces, ..*config };
         let queue =
             SharedQueue { ring, pages, handle, number, config, cq, users: 0, pd: pd.hold() };
-        let srq = self.table.insert_numbered(vacancy, xrc_key(number), queue);
+        let srq = self.table.insert_numbered(vacancy, Number::of_xrc_queue(number), queue);
         self.reserve_cq_room(reserved);
         self.count_user(config.xrc_domain, |domain| domain.users += 1);
         Ok(srq)
@@ -170,7 +165,7 @@ impl<'c, S: Syscalls> Queues<'c, S> {
         Ok(SrqStatus { number: queue.number, config: queue.config, limit: reply.srq_limit })
     }
 
-    /// Destroys a shared receive queue. Its completions and its buffers go as in
+    /// Destroys a shared receive queue. Its completions and its receives go as in
     /// [`destroy_qp`](Self::destroy_qp).
     ///
     /// # Errors
@@ -179,7 +174,7 @@ impl<'c, S: Syscalls> Queues<'c, S> {
     pub fn destroy_srq(
         &mut self,
         srq: Srq,
-        mut returned: impl FnMut(u64, Buffer<'c>),
+        mut discard: impl FnMut(Completion<'c>),
     ) -> Result<(), Error> {
         let queue = self.table.find(srq)?;
         if queue.users != 0 {
@@ -189,14 +184,13 @@ impl<'c, S: Syscalls> Queues<'c, S> {
         unsafe { self.context.destroy(&DestroySrq { srq_handle: queue.handle, reserved: 0 }) }?;
         let mut queue = self.table.remove(srq)?;
         let cq = self.table.find_mut(queue.cq)?;
-        cq.ring.purge(|cqe| xrc_key_in(cqe) == Some(xrc_key(queue.number)));
-        cq.front = cq.ring.front();
+        cq.cqes.purge(|cqe| xrc_number_in(cqe) == Some(queue.number));
         self.release_cq_room([(queue.cq, queue.config.depth)]);
         self.count_user(queue.config.xrc_domain, |domain| domain.users -= 1);
         // SAFETY: the card has let go, the pages are this backend's, and the hold is this context's.
         unsafe {
             (0..queue.ring.slots()).for_each(|slot| queue.ring.recall(slot));
-            queue.ring.hand_back(&mut returned);
+            queue.ring.hand_back(QpId::NONE, &mut discard);
             self.context.backend().free(queue.pages);
             self.context.release(queue.pd);
         }

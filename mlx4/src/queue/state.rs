@@ -1,9 +1,9 @@
 //! A queue pair's life between its creation and its end: connecting, pausing, flushing, resetting.
 
 use uverbs::sys::Syscalls;
-use uverbs::{Buffer, ConnectOptions, Endpoint, Error, QpChange, QpStatus};
+use uverbs::{ConnectOptions, Endpoint, Error, QpChange, QpStatus};
 
-use super::{Connected, Qp, QpId, QpLimits, Queues};
+use super::{Completion, Connected, Qp, QpId, QpLimits, Queues};
 
 impl<'c, S: Syscalls> Queues<'c, S> {
     /// What a queue pair really takes, which may be more than was asked for.
@@ -114,7 +114,7 @@ impl<'c, S: Syscalls> Queues<'c, S> {
     }
 
     /// Makes a queue pair as it was when it was created, from any state. It keeps its number and
-    /// its multicast groups. Its completions and its buffers go as in [`destroy_qp`](Self::destroy_qp).
+    /// its multicast groups. Its completions and its requests go as in [`destroy_qp`](Self::destroy_qp).
     ///
     /// # Errors
     ///
@@ -122,19 +122,19 @@ impl<'c, S: Syscalls> Queues<'c, S> {
     pub fn reset(
         &mut self,
         qp: impl Into<QpId>,
-        mut returned: impl FnMut(u64, Buffer<'c>),
+        mut discard: impl FnMut(Completion<'c>),
     ) -> Result<(), Error> {
         let qp = qp.into();
         let pair = self.table.find_mut(qp)?;
         pair.control.reset(self.context)?;
-        // Should `returned` unwind, the send queue stays shut.
+        // Should `discard` unwind, the send queue stays shut.
         pair.send.set_depth(0);
         let traces = pair.traces();
         // SAFETY: the card has let go of it.
         unsafe {
-            self.purge(traces, &mut returned);
+            self.purge(qp, traces, &mut discard);
             let pair = self.table.find_mut(qp)?;
-            pair.drain(&mut returned);
+            pair.drain(qp, &mut discard);
             pair.start(self.context)
         }
     }

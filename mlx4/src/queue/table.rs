@@ -16,6 +16,7 @@ use super::qp::QueuePair;
 use super::srq::SharedQueue;
 use super::xrc::Domain;
 use super::{Cq, QpId, Srq, XrcDomain};
+use crate::hw::cqe::Cqe;
 
 /// Ends a chain. No table is that large, so looking it up finds nothing.
 const END: u32 = u32::MAX;
@@ -34,12 +35,8 @@ static NEXT_GENERATION: AtomicU32 = AtomicU32::new(0);
 /// ```
 #[repr(C, align(64))]
 pub struct QueueSlot {
-    index: u32,
-    generation: u32,
-    /// The slots double as a hash table: the first queue whose number hashes to this index.
-    bucket: u32,
-    /// What CQEs name its queue by, or [`END`].
-    number: u32,
+    handle: Handle,
+    number: Number,
     /// The next queue in the same bucket, or the next vacant slot.
     next: u32,
     queue: Queue,
@@ -58,6 +55,32 @@ pub(super) trait Key: Copy {
     fn view_mut(queue: &mut Queue) -> Option<&mut Self::Value>;
 }
 
+/// What CQEs name a queue by. Equal numbers are of the same kind of queue.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Number(u64);
+
+impl Number {
+    const NONE: Self = Self(u64::MAX);
+    const XRC: u64 = 1 << u32::BITS;
+
+    /// As the first word of a CQE has it, unless that has flags too.
+    #[inline(always)]
+    pub(super) fn of_pair(qpn: u32) -> Self {
+        Self(qpn.to_be().into())
+    }
+
+    #[inline(always)]
+    pub(super) fn of_xrc_queue(srqn: u32) -> Self {
+        Self(Self::of_pair(srqn).0 | Self::XRC)
+    }
+
+    /// The card numbers queues mostly in sequence, so the low bits are a good hash.
+    #[inline(always)]
+    fn hash(self) -> u32 {
+        u32::from_be(self.0 as u32)
+    }
+}
+
 macro_rules! contents {
     ($($key:ident => $value:ident = $kind:literal,)*) => {
         #[allow(clippy::large_enum_variant, reason = "there is no heap to box a variant in")]
@@ -71,8 +94,9 @@ macro_rules! contents {
             type Value = $value;
 
             #[inline(always)]
-            fn new(handle: Handle) -> Self {
-                Self(Handle { generation: handle.generation & !(KINDS - 1) | $kind, ..handle })
+            fn new(mut handle: Handle) -> Self {
+                handle.generation = handle.generation & !(KINDS - 1) | $kind;
+                Self(handle)
             }
 
             #[inline(always)]
@@ -109,6 +133,9 @@ contents! {
     MembershipId => Membership = 5,
 }
 
+// An even number of cache lines would leave some of the cache's sets to no slot's first line.
+static_assertions::const_assert!(size_of::<QueueSlot>() / align_of::<QueueSlot>() % 2 == 1);
+
 // SAFETY: its pointers lead to pages that only the slot's owner uses, from whichever thread it is on.
 unsafe impl Send for QueueSlot {}
 // SAFETY: nothing is written through a shared reference.
@@ -117,7 +144,8 @@ unsafe impl Sync for QueueSlot {}
 impl QueueSlot {
     /// An empty slot.
     pub const fn new() -> Self {
-        Self { index: 0, generation: 0, bucket: END, number: END, next: END, queue: Queue::Vacant }
+        let (handle, number) = (Handle::new(0, 0), Number::NONE);
+        Self { handle, number, next: END, queue: Queue::Vacant }
     }
 }
 
@@ -133,7 +161,7 @@ pub(super) struct Vacancy(Handle);
 
 impl Vacancy {
     pub(super) fn index(self) -> usize {
-        self.0.index as usize
+        self.0.index() as usize
     }
 
     /// What the events of the queue that fills it will name it by.
@@ -146,24 +174,37 @@ pub(super) struct Table<'c> {
     /// Not a reference, so that polling can borrow a completion queue and a queue pair at once.
     slots: NonNull<[QueueSlot]>,
     borrow: PhantomData<&'c mut [QueueSlot]>,
-    /// The card numbers queue pairs mostly in sequence, so the low bits are a good hash.
+    bytes: usize,
+    /// The first queue whose number has each hash. They are apart from the slots, to stay in the cache.
+    buckets: NonNull<u32>,
     bucket_mask: u32,
     first_vacant: u32,
     in_use: usize,
 }
 
-// SAFETY: it stands for an exclusive reference to slots, which are both.
+// SAFETY: it stands for an exclusive reference to slots and buckets, which are both.
 unsafe impl Send for Table<'_> {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Table<'_> {}
 
 impl<'c> Table<'c> {
-    pub(super) fn new(slots: &'c mut [QueueSlot]) -> Self {
+    /// The bytes that the buckets of so many slots take.
+    pub(super) fn bucket_bytes(slots: usize) -> usize {
+        slots.next_power_of_two() * size_of::<u32>()
+    }
+
+    /// # Safety
+    ///
+    /// `buckets` has [`bucket_bytes`](Self::bucket_bytes), which are the table's alone while it is used.
+    pub(super) unsafe fn new(slots: &'c mut [QueueSlot], buckets: NonNull<u32>) -> Self {
         for (slot, next) in slots.iter_mut().zip(1..) {
-            *slot = QueueSlot { index: next - 1, next, ..QueueSlot::new() };
+            *slot = QueueSlot { handle: Handle::new(next - 1, 0), next, ..QueueSlot::new() };
         }
-        let bucket_mask = slots.len().checked_ilog2().map_or(0, |log| (1 << log) - 1);
-        Self { slots: slots.into(), borrow: PhantomData, bucket_mask, first_vacant: 0, in_use: 0 }
+        let bucket_mask = slots.len().next_power_of_two() as u32 - 1;
+        // SAFETY: the caller's contract.
+        (0..=bucket_mask).for_each(|hash| unsafe { buckets.add(hash as usize).write(END) });
+        let (bytes, slots) = (size_of_val(slots), slots.into());
+        Self { slots, bytes, borrow: PhantomData, buckets, bucket_mask, first_vacant: 0, in_use: 0 }
     }
 
     pub(super) fn in_use(&self) -> usize {
@@ -182,31 +223,36 @@ impl<'c> Table<'c> {
     }
 
     #[inline(always)]
-    fn slot_ref(&self, index: u32) -> Option<&QueueSlot> {
-        // SAFETY: the table is borrowed.
-        self.locate(index).map(|slot| unsafe { slot.as_ref() })
-    }
-
-    #[inline(always)]
     fn slot(&mut self, index: u32) -> Option<&mut QueueSlot> {
         // SAFETY: the table is borrowed exclusively.
         self.locate(index).map(|mut slot| unsafe { slot.as_mut() })
     }
 
+    /// The slot that `handle` names, which holds a value of its kind: see [`KINDS`].
+    #[inline(always)]
+    fn named(&self, handle: Handle) -> Option<NonNull<QueueSlot>> {
+        if handle.offset() >= self.bytes {
+            return None;
+        }
+        // SAFETY: a slot starts there, and the table is borrowed.
+        unsafe {
+            let slot = self.slots.cast::<QueueSlot>().byte_add(handle.offset());
+            ((*slot.as_ptr()).handle.generation == handle.generation).then_some(slot)
+        }
+    }
+
     #[inline(always)]
     pub(super) fn get<K: Key>(&self, key: K) -> Option<&K::Value> {
-        let slot = self.slot_ref(key.handle().index)?;
-        // SAFETY: see `KINDS`.
-        (slot.generation == key.handle().generation)
-            .then(|| unsafe { K::view(&slot.queue).unwrap_unchecked() })
+        let slot = self.named(key.handle())?;
+        // SAFETY: the table is borrowed, and the slot is of that kind.
+        Some(unsafe { K::view(&slot.as_ref().queue).unwrap_unchecked() })
     }
 
     #[inline(always)]
     pub(super) fn get_mut<K: Key>(&mut self, key: K) -> Option<&mut K::Value> {
-        let slot = self.slot(key.handle().index)?;
-        // SAFETY: see `KINDS`.
-        (slot.generation == key.handle().generation)
-            .then(|| unsafe { K::view_mut(&mut slot.queue).unwrap_unchecked() })
+        let mut slot = self.named(key.handle())?;
+        // SAFETY: the table is borrowed exclusively, and the slot is of that kind.
+        Some(unsafe { K::view_mut(&mut slot.as_mut().queue).unwrap_unchecked() })
     }
 
     /// [`get`](Self::get), for the control path.
@@ -231,8 +277,9 @@ impl<'c> Table<'c> {
 
     /// The handle of what a slot holds, if that is of this kind.
     pub(super) fn key_in<K: Key>(&self, index: u32) -> Option<K> {
-        let QueueSlot { generation, queue, .. } = self.slot_ref(index)?;
-        K::view(queue).map(|_| K::new(Handle { index, generation: *generation }))
+        // SAFETY: the table is borrowed.
+        let slot = unsafe { self.locate(index)?.as_ref() };
+        K::view(&slot.queue).map(|_| K::new(slot.handle))
     }
 
     pub(super) fn vacancy(&self) -> Result<Vacancy, Error> {
@@ -240,25 +287,24 @@ impl<'c> Table<'c> {
             return Err(Error::TableFull { capacity: self.slots.len() });
         }
         let generation = NEXT_GENERATION.fetch_add(KINDS, Ordering::Relaxed);
-        Ok(Vacancy(Handle { index: self.first_vacant, generation }))
+        Ok(Vacancy(Handle::new(self.first_vacant, generation)))
     }
 
     pub(super) fn insert<K: Key>(&mut self, vacancy: Vacancy, value: K::Value) -> K {
-        self.insert_numbered(vacancy, END, value)
+        self.insert_numbered(vacancy, Number::NONE, value)
     }
 
-    /// Inserts a queue that [`Numbered::get`] will find.
+    /// Inserts a queue that [`Numbered`] will find. The number is of its kind.
     pub(super) fn insert_numbered<K: Key>(
         &mut self,
         Vacancy(handle): Vacancy,
-        number: u32,
+        number: Number,
         value: K::Value,
     ) -> K {
         let key = K::new(handle);
-        let next = self.bucket(number).map_or(END, |first| mem::replace(first, handle.index));
-        if let Some(slot) = self.slot(handle.index) {
-            (slot.generation, slot.number, slot.queue) =
-                (key.handle().generation, number, K::wrap(value));
+        let next = self.bucket(number).map_or(END, |first| mem::replace(first, handle.index()));
+        if let Some(slot) = self.slot(handle.index()) {
+            (slot.handle, slot.number, slot.queue) = (key.handle(), number, K::wrap(value));
             self.first_vacant = mem::replace(&mut slot.next, next);
             self.in_use += 1;
         }
@@ -267,17 +313,24 @@ impl<'c> Table<'c> {
 
     pub(super) fn remove<K: Key>(&mut self, key: K) -> Result<K::Value, Error> {
         self.find(key)?;
-        let index = key.handle().index;
+        let index = key.handle().index();
         self.unchain(index);
         let next = mem::replace(&mut self.first_vacant, index);
         self.in_use -= 1;
         let slot = self.slot(index).ok_or(Error::StaleHandle)?;
-        (slot.generation, slot.number, slot.next) = (0, END, next);
+        (slot.handle.generation, slot.number, slot.next) = (0, Number::NONE, next);
         K::unwrap(mem::replace(&mut slot.queue, Queue::Vacant)).ok_or(Error::StaleHandle)
     }
 
-    fn bucket(&mut self, number: u32) -> Option<&mut u32> {
-        self.slot(number & self.bucket_mask).filter(|_| number != END).map(|slot| &mut slot.bucket)
+    fn bucket(&mut self, number: Number) -> Option<&mut u32> {
+        // SAFETY: the table is borrowed exclusively.
+        (number != Number::NONE).then(|| unsafe { self.bucket_of(number).as_mut() })
+    }
+
+    #[inline(always)]
+    fn bucket_of(&self, number: Number) -> NonNull<u32> {
+        // SAFETY: the mask is below the number of buckets.
+        unsafe { self.buckets.add((number.hash() & self.bucket_mask) as usize) }
     }
 
     fn unchain(&mut self, index: u32) -> Option<()> {
@@ -295,7 +348,7 @@ impl<'c> Table<'c> {
     pub(super) fn take_rings(&mut self) -> impl Iterator<Item = Pages> {
         self.indices().filter_map(|index| {
             let slot = self.slot(index)?;
-            slot.generation = 0;
+            slot.handle.generation = 0;
             match mem::replace(&mut slot.queue, Queue::Vacant) {
                 Queue::CompletionQueue(queue) => Some(queue.pages),
                 Queue::QueuePair(pair) => pair.pages,
@@ -317,7 +370,7 @@ impl Hint {
     };
 }
 
-/// The queues that CQEs name. The table has at least one slot.
+/// The queues that CQEs name.
 pub(super) struct Numbered<'t, 'c>(&'t mut Table<'c>);
 
 impl<'c> Numbered<'_, 'c> {
@@ -326,31 +379,36 @@ impl<'c> Numbered<'_, 'c> {
         Numbered(self.0)
     }
 
-    /// The queue that was inserted under `number`. It is found sooner if `hint` last led to it.
+    /// The queue pair that `cqe` names. It is found sooner if `hint` last led to it.
     #[inline(always)]
-    pub(super) fn get<K: Key>(
-        &mut self,
-        number: u32,
-        hint: &mut Hint,
-    ) -> Option<(K, &mut K::Value)> {
+    pub(super) fn pair(&mut self, cqe: &Cqe, hint: &mut Hint) -> Option<(QpId, &mut QueuePair)> {
         // SAFETY: a hint leads to a slot of this table, or to one that has no number. Only a slot
-        // with a number is borrowed.
+        // with the number of a queue pair is borrowed.
         unsafe {
-            if (*hint.0.as_ptr()).number != number {
-                hint.0 = self.search(number)?;
+            if (*hint.0.as_ptr()).number != Number::of_pair(cqe.vlan_qpn.get()) {
+                core::hint::cold_path();
+                hint.0 = self.search(Number::of_pair(cqe.qpn()))?;
+                // Among many queue pairs, the next post on this one would wait for memory.
+                QpId::view(&hint.0.as_ref().queue).unwrap_unchecked().send.prefetch_head();
             }
-            let QueueSlot { index, generation, queue, .. } = hint.0.as_mut();
-            Some((K::new(Handle { index: *index, generation: *generation }), K::view_mut(queue)?))
+            let QueueSlot { handle, queue, .. } = hint.0.as_mut();
+            Some((QpId(*handle), QpId::view_mut(queue).unwrap_unchecked()))
         }
     }
 
     #[inline(always)]
-    fn search(&self, number: u32) -> Option<NonNull<QueueSlot>> {
+    pub(super) fn xrc_queue(&mut self, srqn: u32) -> Option<&mut SharedQueue> {
+        let mut slot = self.search(Number::of_xrc_queue(srqn))?;
+        // SAFETY: it has the number of a shared queue.
+        Srq::view_mut(unsafe { &mut slot.as_mut().queue })
+    }
+
+    #[inline(always)]
+    fn search(&self, number: Number) -> Option<NonNull<QueueSlot>> {
         let table = &*self.0;
-        // SAFETY: the mask is below the number of slots, and no reference to one is made.
+        // SAFETY: the table is borrowed, and no reference to a slot is made.
         unsafe {
-            let bucket = table.slots.cast::<QueueSlot>().add((number & table.bucket_mask) as usize);
-            let mut slot = table.locate((*bucket.as_ptr()).bucket)?;
+            let mut slot = table.locate(table.bucket_of(number).read())?;
             while (*slot.as_ptr()).number != number {
                 core::hint::cold_path();
                 slot = table.locate((*slot.as_ptr()).next)?;
@@ -359,11 +417,8 @@ impl<'c> Numbered<'_, 'c> {
         }
     }
 
-    /// The shared queue that a queue pair names. It cannot be destroyed before the pair, so the slot
-    /// is still its own.
     #[inline(always)]
-    pub(super) fn shared_by(&mut self, pair: QpId) -> Option<&mut SharedQueue> {
-        let srq = self.0.get(pair)?.shared?;
+    pub(super) fn shared(&mut self, srq: Srq) -> Option<&mut SharedQueue> {
         self.0.get_mut(srq)
     }
 }

@@ -1,11 +1,12 @@
-//! The rings in plain memory, with their indices started just before each place where one wraps.
+//! The rings in plain memory, as their indices wrap.
 
-use core::iter;
 use core::ptr::NonNull;
 
 use super::cqe_ring::CqeRing;
+use super::held::Held;
 use super::ledger::{Ledger, LedgerShape};
-use super::ring::Shape;
+use super::reader::Reader;
+use super::ring::{Ring, Shape};
 use crate::hw::MASK_24;
 use crate::hw::cqe::Cqe;
 use crate::hw::uar::CqRecord;
@@ -23,30 +24,38 @@ impl Memory {
 
 #[test]
 fn a_work_queue_keeps_its_slots_owners_and_ids() {
-    for wrap in [16, 24, 31, 32].map(|bits| 1_u64 << bits) {
+    let slots = u64::from(SLOTS);
+    // The last depth fills the ring, as a receive queue may.
+    for depth in [1, 3, SLOTS] {
         let (mut wqes, mut private) = (Memory([0; _]), Memory([0; _]));
-        let shape = LedgerShape { ring: Shape { slots: SLOTS, stride: 64 }, pieces: 1 };
-        assert!(shape.bytes() <= size_of::<Memory>());
-        let (start, first) = (wqes.start(), wrap - 2 * u64::from(SLOTS));
-        // SAFETY: both areas are zeroed and large enough, and the ledger never holds more than 3.
+        let (start, ring) = (wqes.start(), Shape { slots: SLOTS, stride: 64 });
+        assert!(LedgerShape { ring, pieces: 1 }.bytes() <= size_of::<Memory>());
+        // SAFETY: both areas are large enough, and only what is outstanding is retired.
         unsafe {
-            let mut ledger = Ledger::new(start, private.start(), shape);
-            (ledger.head, ledger.tail) = (first as u32, first as u32);
-            ledger.set_depth(3);
-            for id in first..wrap + 2 * u64::from(SLOTS) {
-                if ledger.is_stopped() {
-                    ledger.clear(ledger.room());
+            let mut ledger = Ledger::new(Ring::new(start, ring), private.start(), 1);
+            ledger.set_depth(depth);
+            for id in 0..(1 << 16) + 2 * slots {
+                let (mut head, wqe) = match ledger.head().wqe() {
+                    Some(wqe) => (ledger.head(), wqe),
+                    None => ledger.clear(ledger.room()),
+                };
+                assert_eq!(wqe, start.add((id % slots) as usize * 64));
+                assert_eq!(ledger.owner() != 0, id / slots % 2 == 1);
+                head.push(id, Held::buffer(None), 0);
+                ledger.commit(head);
+                if ledger.room() != 0 {
+                    continue;
                 }
-                let vacancy = ledger.vacancy();
-                assert_eq!(vacancy.wqe, start.add(id as usize % SLOTS as usize * 64));
-                assert_eq!(ledger.owner() != 0, id / u64::from(SLOTS) % 2 == 1);
-                ledger.push(vacancy, id, iter::empty(), 0);
-                if ledger.room() == 0 {
-                    assert_eq!(ledger.requests_before(id as u16), 2);
-                    assert_eq!(ledger.requests_before((id + 1) as u16), ledger.outstanding());
-                    assert_eq!(ledger.take(ledger.tail).id, id - 2);
-                    ledger.advance();
-                }
+                assert!(ledger.head().wqe().is_none());
+                let (oldest, index) = (id + 1 - u64::from(depth), |id| (id as u16).into());
+                assert_eq!(ledger.requests_before(index(id)), Some(depth as u16 - 1));
+                assert_eq!(ledger.requests_before(index(id + 1)), None);
+                assert!(!ledger.oldest_is_short_at(index(oldest + slots)));
+                let is_short = ledger.oldest_is_short_at(index(oldest));
+                assert_eq!(is_short, oldest == 0 || oldest % slots != 0);
+                let retired = if is_short { ledger.retire_short() } else { ledger.retire(true) };
+                assert_eq!(retired.id, oldest);
+                assert!(depth > 1 || !ledger.oldest_is_plain());
             }
         }
     }
@@ -81,11 +90,16 @@ fn a_completion_queue_is_purged_resized_and_read() {
         write(new, 2 * SLOTS, first + 6, 4, 0);
         // SAFETY: as above, and the card has just moved on.
         let ring = unsafe { ring.move_to(new, Shape { slots: 2 * SLOTS, stride: 32 }) };
-        let mut front = ring.front();
+        let mut reader = Reader::new(ring, 2 * SLOTS - 3);
         for qpn in 1..=4 {
-            assert_eq!(front.peek().map(|cqe| cqe.qpn()), Some(qpn), "from {first:#x}");
-            ring.consume(&mut front);
+            let written = reader.peek().unwrap();
+            // SAFETY: it is not consumed yet.
+            assert_eq!(unsafe { written.cqe() }.qpn(), qpn, "from {first:#x}");
+            reader.consume(written);
+            let lag = ((first + 3) as u32).wrapping_add(qpn).wrapping_sub(ring.consumer_index());
+            assert!(lag & MASK_24 <= 2, "the record lags by more than the ring has to spare");
         }
-        assert_eq!((front.peek(), ring.consumer_index()), (None, (first + 7) as u32 & MASK_24));
+        assert!(reader.peek().is_none());
+        assert_eq!(reader.ring().consumer_index(), (first + 7) as u32 & MASK_24);
     }
 }

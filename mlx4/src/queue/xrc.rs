@@ -5,7 +5,7 @@ use uverbs::sys::Syscalls;
 use uverbs::{Attachment, Error, QpControl, QpType};
 
 use super::qp::{Parent, QueuePair};
-use super::table::Vacancy;
+use super::table::{Number, Vacancy};
 use super::{Qp, QpId, Queues, Sender, XrcDomain, XrcReceive, XrcSend};
 use crate::abi;
 use crate::hw::MASK_24;
@@ -129,7 +129,7 @@ impl<S: Syscalls> Queues<'_, S> {
             self.fresh_record(vacancy).cast(),
             Parent::Domain(domain),
         );
-        self.table.insert_numbered(vacancy, number, pair)
+        self.table.insert_numbered(vacancy, Number::of_pair(number), pair)
     }
 }
 

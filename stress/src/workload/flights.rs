@@ -1,6 +1,6 @@
 //! The requests that are in flight, and the checks on each as it ends.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 
 use mlx4::sys::Syscalls;
 use mlx4::{Buffer, Completion, QpId};
@@ -23,8 +23,8 @@ pub(super) struct Flight {
     /// `None` for a shared receive.
     qp: Option<QpId>,
     goal: Goal,
-    /// The buffers that have yet to come back, in order.
-    buffers: VecDeque<u64>,
+    /// The buffers that are to come back, in order.
+    buffers: Vec<u64>,
     landed: Vec<u8>,
 }
 
@@ -51,7 +51,7 @@ impl Flights {
 
     /// Records a request that is about to be posted, and returns its id.
     pub(super) fn launch(&mut self, qp: Option<QpId>, goal: Goal, buffers: &[Buffer<'_>]) -> u64 {
-        let buffers = VecDeque::from_iter(buffers.iter().map(identity));
+        let buffers = Vec::from_iter(buffers.iter().map(identity));
         if !matches!(goal, Goal::Key) {
             assert!(buffers.iter().all(|&end| self.posted.insert(end)), "a buffer has two owners");
         }
@@ -69,12 +69,12 @@ impl<'c, S: Syscalls> Workload<'c, S> {
         if done.is_err() && self.give_up_on(completion.qp()) {
             assert!(self.trust != Trust::Full, "a request failed for no reason: {completion:?}");
         }
-        self.take_back(completion.id, completion.buffer, done.is_ok());
+        self.take_back(completion);
     }
 
-    /// Takes the buffers of a queue that is gone, and ends whatever else was posted on it.
-    pub(super) fn cut_off(&mut self, qp: Option<QpId>, returned: Vec<(u64, Buffer<'c>)>) {
-        returned.into_iter().for_each(|(id, buffer)| self.take_back(id, Some(buffer), false));
+    /// Takes the requests of a queue that is gone, and ends whatever else was posted on it.
+    pub(super) fn cut_off(&mut self, qp: Option<QpId>, discarded: Vec<Completion<'c>>) {
+        discarded.into_iter().for_each(|completion| self.take_back(completion));
         let rest = Vec::from_iter(self.flights.by_id.extract_if(.., |_, flight| flight.qp == qp));
         for (id, flight) in rest {
             assert!(flight.buffers.is_empty(), "request {id} never returned a buffer");
@@ -82,23 +82,24 @@ impl<'c, S: Syscalls> Workload<'c, S> {
         }
     }
 
-    pub(super) fn take_back(&mut self, id: u64, buffer: Option<Buffer<'c>>, succeeded: bool) {
-        let Some(flight) = self.flights.by_id.get_mut(&id) else {
-            assert!(buffer.is_none(), "request {id} returned a buffer after its end");
+    pub(super) fn take_back(&mut self, mut completion: Completion<'c>) {
+        let (id, mut buffers) = (completion.id, Vec::from_iter(completion.take_buffer()));
+        if let Some(mut list) = completion.take_list() {
+            buffers.extend(list.drain());
+            self.spare_lists.push(list);
+        }
+        let Some(mut flight) = self.flights.by_id.remove(&id) else {
+            assert!(buffers.is_empty(), "request {id} returned a buffer after its end");
             assert!(self.trust == Trust::None, "request {id} ended twice");
             return;
         };
-        let expected = flight.buffers.pop_front();
-        assert_eq!(buffer.as_ref().map(identity), expected, "request {id}: the wrong buffer");
-        if let Some(buffer) = buffer.filter(|_| !matches!(flight.goal, Goal::Key)) {
+        assert_eq!(Vec::from_iter(buffers.iter().map(identity)), flight.buffers, "request {id}");
+        for buffer in buffers.into_iter().filter(|_| !matches!(flight.goal, Goal::Key)) {
             assert!(self.flights.posted.remove(&identity(&buffer)), "a buffer came back twice");
             assert!(buffer.len() <= buffer.capacity());
             flight.landed.extend(buffer.bytes().unwrap());
         }
-        if flight.buffers.is_empty() {
-            let flight = self.flights.by_id.remove(&id).unwrap();
-            self.land(flight, succeeded);
-        }
+        self.land(flight, completion.done().is_ok());
     }
 
     /// Checks a message that has arrived, and has its number at this offset.

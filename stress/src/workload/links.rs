@@ -114,10 +114,8 @@ impl<S: Syscalls> Workload<'_, S> {
         match noise.below(3) {
             0 => self.queues.flush(qp).and_then(|()| self.poll(8)),
             1 => {
-                let reset = self.queues.reset(qp, |id, buffer| returned.push((id, buffer)));
-                returned
-                    .into_iter()
-                    .for_each(|(id, buffer)| self.take_back(id, Some(buffer), false));
+                let reset = self.queues.reset(qp, |end| returned.push(end));
+                returned.into_iter().for_each(|end| self.take_back(end));
                 reset
             }
             _ => self.take_down(index),
@@ -134,7 +132,7 @@ impl<S: Syscalls> Workload<'_, S> {
         for qp in self.queue_pairs(index) {
             self.give_up_on(qp);
             let mut returned = Vec::new();
-            self.queues.destroy_qp(qp, |id, buffer| returned.push((id, buffer)))?;
+            self.queues.destroy_qp(qp, |end| returned.push(end))?;
             self.cut_off(Some(qp), returned);
             let ends = self.links[index].iter_mut().flat_map(|link| &mut link.ends);
             ends.for_each(|end| _ = end.take_if(|end| *end == qp));

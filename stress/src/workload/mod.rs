@@ -11,8 +11,8 @@ use std::time::Duration;
 use mlx4::native::Platform;
 use mlx4::sys::Syscalls;
 use mlx4::{
-    Arm, Buffer, CacheSlot, Clock, Context, Cq, CqConfig, Error, Pd, Pool, PoolConfig, QueueSlot,
-    Queues, Srq, SrqConfig,
+    Arm, Buffer, BufferList, CacheSlot, Clock, Context, Cq, CqConfig, Error, ListSlot, Pd, Pool,
+    PoolConfig, QueueSlot, Queues, Srq, SrqConfig,
 };
 use mlx4_sim::SimPlatform;
 
@@ -59,11 +59,16 @@ pub(crate) struct Counts {
 pub(crate) struct Slots {
     queues: [QueueSlot; 24],
     cache: [CacheSlot; 4],
+    lists: [ListSlot; BUFFERS],
 }
 
 impl Slots {
     pub(crate) fn new() -> Self {
-        Self { queues: [const { QueueSlot::new() }; _], cache: [const { CacheSlot::new() }; _] }
+        Self {
+            queues: [const { QueueSlot::new() }; _],
+            cache: [const { CacheSlot::new() }; _],
+            lists: [const { ListSlot::new() }; _],
+        }
     }
 }
 
@@ -74,6 +79,8 @@ pub(crate) struct Workload<'c, S: Syscalls> {
     srq: Srq,
     pd: Pd<'c, S>,
     pool: Pool<'c>,
+    /// One for every two buffers that are not in a list.
+    spare_lists: Vec<BufferList<'c>>,
     links: [Option<Link>; 4],
     targets: [Option<Target<'c, S>>; 6],
     lane: Lane<'c, S>,
@@ -111,6 +118,11 @@ impl<'c, S: Syscalls> Workload<'c, S> {
             srq,
             pd,
             pool,
+            spare_lists: slots
+                .lists
+                .chunks_mut(2)
+                .map(BufferList::new)
+                .collect::<Result<_, _>>()?,
             links,
             targets,
             flights,
@@ -190,7 +202,7 @@ impl<'c, S: Syscalls> Workload<'c, S> {
         self.lane.take_down()?;
         (0..self.links.len()).try_for_each(|link| self.take_down(link))?;
         let mut returned = Vec::new();
-        match self.queues.destroy_srq(self.srq, |id, buffer| returned.push((id, buffer))) {
+        match self.queues.destroy_srq(self.srq, |end| returned.push(end)) {
             // A queue pair whose creation failed, and then its undoing, lasts as long as its owner.
             Err(Error::InUse(_)) if self.trust != Trust::None => {}
             outcome => outcome.map(|()| self.cut_off(None, returned))?,

@@ -10,10 +10,27 @@ use crate::Noise;
 
 const WORD: usize = size_of::<u64>();
 
-/// Has the two buffers hold `bytes` between them.
-fn spread(buffers: &mut [Buffer<'_>; 2], bytes: &[u8], noise: &mut Noise<'_>) {
-    let (front, back) = bytes.split_at(noise.below(bytes.len() + 1));
+/// Has one of the buffers hold `bytes`, or both between them.
+fn spread<'c>(buffers: [Buffer<'c>; 2], bytes: &[u8], noise: &mut Noise<'_>) -> Vec<Buffer<'c>> {
+    let is_list = noise.one_in(2);
+    let (front, back) = bytes.split_at(if is_list { noise.below(bytes.len() + 1) } else { 0 });
+    let mut buffers = Vec::from(buffers);
     buffers.iter_mut().zip([front, back]).for_each(|(buffer, part)| buffer.set(part).unwrap());
+    buffers.split_off(usize::from(!is_list))
+}
+
+/// Evaluates `post` with `data` as the one of `buffers`, or as a list of them from `spare_lists`.
+macro_rules! with_data {
+    ($spare_lists:expr, $buffers:expr, |$data:ident| $post:expr) => {
+        match <[Buffer<'_>; 1]>::try_from($buffers) {
+            Ok([$data]) => $post,
+            Err(buffers) => {
+                let mut $data = $spare_lists.pop().unwrap();
+                buffers.into_iter().for_each(|buffer| $data.push(buffer).unwrap());
+                $post
+            }
+        }
+    };
 }
 
 /// There was room, and the request fits its queue.
@@ -29,7 +46,7 @@ impl<'c, S: Syscalls> Workload<'c, S> {
         else {
             return Ok(());
         };
-        let (Some(room), Some(mut data)) = (self.take(), self.take()) else { return Ok(()) };
+        let (Some(room), Some(data)) = (self.take(), self.take()) else { return Ok(()) };
         let skip = if matches!(near, Near::Datagram(..)) { Grh::LEN } else { 0 };
         if self.room(near)? == 0 || !self.receive(far, receives, room, skip, noise)? {
             return Ok(());
@@ -43,9 +60,13 @@ impl<'c, S: Syscalls> Workload<'c, S> {
             let id = self.flights.launch(Some(qp), goal, &[]);
             self.post_message(near, Inline(&bytes), Work::signalled(id))?;
         } else {
-            spread(&mut data, &bytes, noise);
+            let data = spread(data, &bytes, noise);
             let id = self.flights.launch(Some(qp), goal, &data);
-            self.post_message(near, data, work(id, noise))?;
+            with_data!(self.spare_lists, data, |data| self.post_message(
+                near,
+                data,
+                work(id, noise)
+            ))?;
         }
         self.flights.messages.insert(message, bytes);
         Ok(())
@@ -85,6 +106,10 @@ impl<'c, S: Syscalls> Workload<'c, S> {
         let (goal, flights) = (Goal::Receive { skip }, &mut self.flights);
         // A short first piece, so that messages reach the second.
         buffers[0].strip(noise.below(BUFFER_SIZE))?;
+        let mut buffers = Vec::from(buffers);
+        if matches!(receives, Receives::Inline) || noise.one_in(2) {
+            buffers.remove(0);
+        }
         match receives {
             Receives::Own => {
                 let mut receiver = self.queues.receiver(far)?;
@@ -92,7 +117,7 @@ impl<'c, S: Syscalls> Workload<'c, S> {
                     return Ok(false);
                 }
                 let id = flights.launch(Some(far), goal, &buffers);
-                posted(receiver.receive(buffers, id));
+                with_data!(self.spare_lists, buffers, |into| posted(receiver.receive(into, id)));
             }
             Receives::Shared => {
                 let mut receiver = self.queues.shared_receiver(self.srq)?;
@@ -100,16 +125,15 @@ impl<'c, S: Syscalls> Workload<'c, S> {
                     return Ok(false);
                 }
                 let id = flights.launch(None, goal, &buffers);
-                posted(receiver.receive(buffers, id));
+                with_data!(self.spare_lists, buffers, |into| posted(receiver.receive(into, id)));
             }
             Receives::Inline => {
                 let mut receiver = self.queues.inline_receiver(far)?;
                 if receiver.room() == 0 {
                     return Ok(false);
                 }
-                let id = flights.launch(Some(far), goal, &buffers[1..]);
-                let [_, whole] = buffers;
-                posted(receiver.receive(whole, id));
+                let id = flights.launch(Some(far), goal, &buffers);
+                posted(receiver.receive(buffers.remove(0), id));
             }
         }
         Ok(true)
@@ -126,7 +150,7 @@ impl<'c, S: Syscalls> Workload<'c, S> {
             return Ok(());
         };
         let idle = self.targets[target].as_ref().and_then(|target| target.idle_bytes());
-        let (Some(old), Some(mut data)) = (idle, self.take()) else { return Ok(()) };
+        let (Some(old), Some(data)) = (idle, self.take()) else { return Ok(()) };
         let is_atomic = noise.one_in(4);
         let offset = noise.below(old.len() - WORD + 1) & if is_atomic { !(WORD - 1) } else { !0 };
         let len =
@@ -143,21 +167,20 @@ impl<'c, S: Syscalls> Workload<'c, S> {
             let (addend, [mut word, _]) = (self.contents.u64(..), data);
             let sum = u64::from_ne_bytes(*old.first_chunk().unwrap()).wrapping_add(addend);
             word.set_len(WORD)?;
-            let (word, goal) = ([word], goal(sum.to_ne_bytes().into(), true));
-            let id = self.flights.launch(Some(qp.id()), goal, &word);
+            let goal = goal(sum.to_ne_bytes().into(), true);
+            let id = self.flights.launch(Some(qp.id()), goal, std::slice::from_ref(&word));
             posted(self.queues.sender(qp)?.fetch_and_add(word, &remote, addend, work(id, noise)));
             return Ok(());
         }
         let (bytes, reads) = (self.bytes(len), noise.one_in(2));
-        spread(&mut data, &bytes, noise);
+        let data = spread(data, &bytes, noise);
         let goal = goal(if reads { old } else { bytes }, reads);
         let work = work(self.flights.launch(Some(qp.id()), goal, &data), noise);
         let mut sender = self.queues.sender(qp)?;
-        posted(if reads {
-            sender.read(data, &remote, work)
-        } else {
-            sender.write(data, &remote, work)
-        });
+        with_data!(self.spare_lists, data, |data| posted(match reads {
+            true => sender.read(data, &remote, work),
+            false => sender.write(data, &remote, work),
+        }));
         Ok(())
     }
 }

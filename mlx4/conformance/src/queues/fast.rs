@@ -74,7 +74,7 @@ pub(super) fn one_batch_registers_uses_and_invalidates<S: Syscalls>(
     batch.write(region.buffer(0..len)?, &target.remote(), Work::unsignalled(2))?;
     batch.invalidate(&mut region, 3)?;
     drop(batch);
-    let buffer = link.next_near()?.buffer;
+    let buffer = link.next_near()?.take_buffer();
     ensure!(link.next_near()?.done()? == Done::Invalidated);
     refused!(region.release(), Error::InUse(_));
     drop(buffer);

@@ -1,6 +1,7 @@
 //! The cases for mlx4's own part: its private replies and its queues.
 
 mod fast;
+mod lists;
 mod post;
 mod response;
 mod setup;
@@ -29,9 +30,13 @@ pub(crate) fn cases<S: Syscalls>() -> impl Iterator<Item = Case<S>> {
         transfer: [
             a_message_fills_a_receive,
             inline_data_of_every_size,
-            lists_gather_and_scatter,
             raw_ranges_and_empty_messages,
             mixed_batches_lap_the_rings,
+        ],
+        lists: [
+            lists_gather_and_scatter,
+            a_list_is_checked_as_it_stands,
+            lists_come_back_however_they_end,
         ],
         post: [
             unsignalled_buffers_come_back_in_order,
@@ -39,6 +44,7 @@ pub(crate) fn cases<S: Syscalls>() -> impl Iterator<Item = Case<S>> {
             bad_requests_are_handed_back,
             a_failure_flushes_every_buffer,
             an_empty_wait_times_out,
+            a_completion_queue_fills_from_any_place,
         ],
         teardown: [
             a_posted_buffer_holds_its_region,
@@ -46,6 +52,7 @@ pub(crate) fn cases<S: Syscalls>() -> impl Iterator<Item = Case<S>> {
             a_failed_destroy_can_be_repeated,
             stale_handles_are_refused,
             a_forgotten_batch_loses_nothing,
+            forgotten_receives_are_never_filled,
         ],
         window: [
             type_1_binds_rebinds_and_unbinds,

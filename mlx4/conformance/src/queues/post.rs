@@ -2,13 +2,13 @@
 
 use core::time::Duration;
 
-use mlx4::{Context, Done, Inline, QpLimits};
+use mlx4::{Context, Done, Inline, QpConfig, QpLimits, Queues};
 use uverbs::sys::Syscalls;
 use uverbs::{Access, Error, PostError, Slot, Work};
 
 use super::Bench;
 use crate::Outcome;
-use crate::loopback::{Loopback, slots};
+use crate::loopback::{Loopback, PATIENCE, slots};
 use crate::pattern::Pattern;
 
 pub(super) fn unsignalled_buffers_come_back_in_order<S: Syscalls>(bench: &Bench<'_, S>) -> Outcome {
@@ -30,9 +30,9 @@ pub(super) fn unsignalled_buffers_come_back_in_order<S: Syscalls>(bench: &Bench<
     batch.write((), &target.remote(), 5)?;
     drop(batch);
     for id in 0..5 {
-        let returned = link.next_near()?;
+        let mut returned = link.next_near()?;
         ensure!((returned.id, returned.done()?) == (id, Done::Returned));
-        ensure!(some!(returned.buffer).iova() == source.iova() + 10 * id);
+        ensure!(some!(returned.take_buffer()).iova() == source.iova() + 10 * id);
     }
     let last = link.next_near()?;
     ensure!((last.id, last.done()?) == (5, Done::Written) && Pattern::Of(1).is_in(&target, 0..50)?);
@@ -88,21 +88,14 @@ pub(super) fn bad_requests_are_handed_back<S: Syscalls>(bench: &Bench<'_, S>) ->
     let mut buffer =
         handed_back!(sender.write(buffer, &remote, 0), Error::Post(PostError::TooLong));
     buffer.set_len(64)?;
-    let mut buffer =
-        handed_back!(sender.read(buffer, &remote, 0), Error::Post(PostError::NotWritable));
+    let buffer = handed_back!(sender.read(buffer, &remote, 0), Error::Post(PostError::NotWritable));
     refused!(
         sender.send(Inline(&[0; 64][..limits.inline as usize + 1]), 0),
         Error::Post(PostError::InlineTooLong)
     );
-    let (third, second) = (buffer.split_off(2)?, buffer.split_off(1)?);
-    let [mut buffer, second, third] = handed_back!(
-        sender.send([buffer, second, third], 0),
-        Error::Post(PostError::TooManyPieces)
-    );
 
     ensure!(sender.room() == limits.send_depth);
-    buffer.join(second)?;
-    sender.write([buffer, third], &remote, 0)?;
+    sender.write(buffer, &remote, 0)?;
     drop(sender);
     link.next_near()?.status()?;
     ensure!(Pattern::Of(1).is_in(&target, 0..64)?);
@@ -127,9 +120,9 @@ pub(super) fn a_failure_flushes_every_buffer<S: Syscalls>(bench: &Bench<'_, S>) 
     fails_with!(ends[1].done(), Flushed);
     fails_with!(ends[2].done(), RemoteInvalidRequest);
     fails_with!(ends[3].done(), Flushed);
-    for (id, end) in (0..).zip(ends) {
+    for (id, mut end) in (0..).zip(ends) {
         ensure!(end.id == id && end.is_receive() == (id < 2));
-        ensure!(some!(end.buffer).is_empty() == (id < 2));
+        ensure!(some!(end.take_buffer()).is_empty() == (id < 2));
     }
     region.deregister()?;
     Ok(())
@@ -139,5 +132,37 @@ pub(super) fn an_empty_wait_times_out<S: Syscalls>(bench: &Bench<'_, S>) -> Outc
     let mut slots = slots();
     let mut link = Loopback::new(&bench.pd, &mut slots, QpLimits::default())?;
     refused!(link.queues.wait(link.near_cq, Duration::from_millis(2)), Error::TimedOut(_));
+    Ok(())
+}
+
+/// The card is told late how far a completion queue is read, which must never overrun it.
+pub(super) fn a_completion_queue_fills_from_any_place<S: Syscalls>(
+    bench: &Bench<'_, S>,
+) -> Outcome {
+    let target = bench.pd.allocate(1, Access::READ_WRITE)?;
+    for depth in [1, 4, 6, 7] {
+        let mut slots = slots();
+        let mut queues = Queues::new(bench.context, &mut slots)?;
+        let (cq, clock) = (queues.create_cq(7)?, queues.create_cq(7)?);
+        let limits = QpLimits { send_depth: depth, receive_depth: depth, ..QpLimits::default() };
+        let qp = queues.create_qp(
+            &bench.pd,
+            cq,
+            &QpConfig { limits, receive_cq: Some(clock), ..QpConfig::default() },
+        )?;
+        queues.connect(qp, &queues.endpoint(qp)?)?;
+        let mut posted = 0;
+        for polled in 0..20 {
+            while queues.sender(qp)?.room() != 0 {
+                queues.receiver(qp)?.receive((), posted)?;
+                queues.sender(qp)?.write_immediate((), &target.remote(), 0, posted)?;
+                // The receive shows that the write is done, without polling it.
+                ensure!(queues.wait(clock, PATIENCE)?.id == posted);
+                posted += 1;
+            }
+            let completion = queues.wait(cq, PATIENCE)?;
+            ensure!((completion.id, completion.done()?) == (polled, Done::Written));
+        }
+    }
     Ok(())
 }

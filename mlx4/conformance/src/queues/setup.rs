@@ -63,7 +63,7 @@ pub(super) fn a_completion_queue_cannot_be_overbooked<S: Syscalls>(
     queues.create_qp(&bench.pd, cq, &depths(3, 4))?;
     refused!(queues.create_qp(&bench.pd, other, &depths(1, 0)), Error::OverLimit { .. });
     refused!(queues.destroy_cq(other), Error::InUse(_));
-    queues.destroy_qp(split, |_, _| {})?;
+    queues.destroy_qp(split, drop)?;
     queues.create_qp(&bench.pd, cq, &depths(4, 4))?;
     Ok(queues.destroy_cq(other)?)
 }

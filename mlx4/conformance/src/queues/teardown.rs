@@ -1,6 +1,6 @@
 //! Destroying queues, and forgetting to.
 
-use mlx4::{Inline, QpConfig, QpLimits, Queues};
+use mlx4::{BufferList, Inline, ListSlot, QpConfig, QpLimits, Queues};
 use uverbs::command::Verb;
 use uverbs::sys::Syscalls;
 use uverbs::{Access, Errno, Error, PostError};
@@ -51,8 +51,9 @@ pub(super) fn destroy_returns_buffers_and_purges<S: Syscalls>(bench: &Bench<'_, 
             queues.wait(clock, PATIENCE)?.status()?;
         }
         let mut returned = 0;
-        queues.destroy_qp(doomed, |id, buffer| {
-            returned |= u64::from(buffer.iova() == source.iova() + id) << id
+        queues.destroy_qp(doomed, |mut end| {
+            let iova = end.take_buffer().map(|buffer| buffer.iova());
+            returned |= u64::from(iova == Some(source.iova() + end.id)) << end.id
         })?;
         ensure!(returned == 0b01_1010);
         for id in [0, 2, 5] {
@@ -70,10 +71,10 @@ pub(super) fn a_failed_destroy_can_be_repeated<S: Syscalls>(bench: &Bench<'_, S>
     let mut link = Loopback::new(&bench.pd, &mut slots, QpLimits::default())?;
     link.queues.receiver(link.far)?.receive(sink.buffer(0..8)?, 0)?;
     bench.probe.fail(Verb::DestroyQp, 1, Errno::EIO);
-    refused!(link.queues.destroy_qp(link.far, |_, _| {}), Error::Command { .. });
+    refused!(link.queues.destroy_qp(link.far, drop), Error::Command { .. });
     link.queues.sender(link.near)?.send(Inline(b"alive"), 0)?;
-    ensure!(some!(link.next_far()?.buffer).bytes()? == b"alive");
-    link.queues.destroy_qp(link.far, |_, _| {})?;
+    ensure!(some!(link.next_far()?.take_buffer()).bytes()? == b"alive");
+    link.queues.destroy_qp(link.far, drop)?;
     bench.probe.fail(Verb::DestroyCq, 1, Errno::EIO);
     refused!(link.queues.destroy_cq(link.far_cq), Error::Command { .. });
     link.queues.destroy_cq(link.far_cq)?;
@@ -85,7 +86,7 @@ pub(super) fn stale_handles_are_refused<S: Syscalls>(bench: &Bench<'_, S>) -> Ou
     let (mut slots, mut other_slots) = (slots(), slots());
     let mut link = Loopback::new(&bench.pd, &mut slots, QpLimits::default())?;
     let other = Loopback::new(&bench.pd, &mut other_slots, QpLimits::default())?;
-    link.queues.destroy_qp(link.far, |_, _| {})?;
+    link.queues.destroy_qp(link.far, drop)?;
     link.queues.destroy_cq(link.far_cq)?;
     // These take the slots that were just freed.
     let cq = link.queues.create_cq(128)?;
@@ -94,7 +95,7 @@ pub(super) fn stale_handles_are_refused<S: Syscalls>(bench: &Bench<'_, S>) -> Ou
         refused!(link.queues.sender(qp), Error::Post(PostError::StaleHandle));
         refused!(link.queues.receiver(qp), Error::Post(PostError::StaleHandle));
         refused!(link.queues.poll(cq), Error::Post(PostError::StaleHandle));
-        refused!(link.queues.destroy_qp(qp, |_, _| {}), Error::StaleHandle);
+        refused!(link.queues.destroy_qp(qp, drop), Error::StaleHandle);
         refused!(link.queues.create_qp(&bench.pd, cq, &QpConfig::default()), Error::StaleHandle);
     }
     Ok(())
@@ -111,5 +112,25 @@ pub(super) fn a_forgotten_batch_loses_nothing<S: Syscalls>(bench: &Bench<'_, S>)
     link.queues.sender(link.near)?.write(source.buffer(8..16)?, &target.remote().at(8)?, 2)?;
     ensure!([link.next_near()?.id, link.next_near()?.id] == [1, 2]);
     ensure!(Pattern::Of(1).is_in(&target, 0..16)?);
+    Ok(())
+}
+
+pub(super) fn forgotten_receives_are_never_filled<S: Syscalls>(bench: &Bench<'_, S>) -> Outcome {
+    let mut sink = bench.pd.allocate(8, Access::LOCAL_WRITE)?;
+    let (mut room, mut slots) = ([ListSlot::new()], slots());
+    let mut link = Loopback::new(&bench.pd, &mut slots, QpLimits::default())?;
+    // A list counts at once, with the receives before it. The last is overwritten.
+    let mut forgotten = link.queues.receiver(link.far)?;
+    forgotten.receive(sink.buffer(0..2)?, 0)?;
+    forgotten.receive(BufferList::of(&mut room, [sink.buffer(2..4)?]), 1)?;
+    forgotten.receive((), 99)?;
+    core::mem::forget(forgotten);
+    link.queues.receiver(link.far)?.receive(sink.buffer(4..6)?, 2)?;
+    for id in 0..3 {
+        link.queues.sender(link.near)?.send(Inline(b"ok"), id)?;
+        let mut received = link.next_far()?;
+        let buffer = received.take_buffer().or_else(|| received.take_list()?.drain().next());
+        ensure!(received.id == id && some!(buffer).iova() == sink.iova() + 2 * id);
+    }
     Ok(())
 }

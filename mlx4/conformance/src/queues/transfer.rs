@@ -1,6 +1,5 @@
 //! Bytes through each kind of request and payload.
 
-use mlx4::heapless::Vec;
 use mlx4::{Done, Inline, QpLimits, Sge};
 use uverbs::sys::Syscalls;
 use uverbs::{Access, Work};
@@ -20,7 +19,7 @@ pub(super) fn a_message_fills_a_receive<S: Syscalls>(bench: &Bench<'_, S>) -> Ou
     link.queues.receiver(link.far)?.receive(sink.buffer(0..2 * LEN)?, 20)?;
     link.queues.sender(link.near)?.send(source.buffer(0..LEN)?, 10)?;
 
-    let (sent, received) = (link.next_near()?, link.next_far()?);
+    let (mut sent, mut received) = (link.next_near()?, link.next_far()?);
     ensure!(
         (sent.id, sent.qp(), sent.done()?, sent.is_receive())
             == (10, link.near.id(), Done::Sent, false)
@@ -29,8 +28,8 @@ pub(super) fn a_message_fills_a_receive<S: Syscalls>(bench: &Bench<'_, S>) -> Ou
         (received.id, received.qp(), received.done()?)
             == (20, link.far.id(), Done::Received { len: LEN as u32 })
     );
-    ensure!(some!(sent.buffer).iova() == source.iova());
-    let buffer = some!(received.buffer);
+    ensure!(some!(sent.take_buffer()).iova() == source.iova());
+    let buffer = some!(received.take_buffer());
     ensure!(buffer.len() == LEN && Pattern::Of(1).matches(0, buffer.bytes()?));
     ensure!(link.queues.poll(link.near_cq)?.is_none() && link.queues.poll(link.far_cq)?.is_none());
     Ok(())
@@ -56,58 +55,9 @@ pub(super) fn inline_data_of_every_size<S: Syscalls>(bench: &Bench<'_, S>) -> Ou
             [link.next_near()?.done()?, link.next_near()?.done()?] == [Done::Written, Done::Sent]
         );
         ensure!(pattern.is_in(&target, 0..len)?);
-        let received = inbox.insert(some!(link.next_far()?.buffer));
+        let received = inbox.insert(some!(link.next_far()?.take_buffer()));
         ensure!(received.bytes()? == &bytes[..len]);
     }
-    Ok(())
-}
-
-pub(super) fn lists_gather_and_scatter<S: Syscalls>(bench: &Bench<'_, S>) -> Outcome {
-    const MOST: usize = 16;
-    let mut source = bench.filled(MOST * 10, Access::REMOTE_READ, Pattern::Of(1))?;
-    let mut sink = bench.pd.allocate(4 * 50, Access::LOCAL_WRITE)?;
-    let mut slots = slots();
-    let limits = QpLimits {
-        send_depth: 1,
-        send_pieces: MOST as u32,
-        receive_pieces: 4,
-        ..QpLimits::default()
-    };
-    let mut link = Loopback::new(&bench.pd, &mut slots, limits)?;
-    for count in (1..=MOST).rev() {
-        let mut gather = Vec::<_, MOST>::new();
-        for start in (0..count * 10).step_by(10) {
-            ensure!(gather.push(source.buffer(start..start + 10)?).is_ok());
-        }
-        let [a, b, c, d] = [0, 50, 100, 150].map(|start| sink.buffer(start..start + 50));
-        link.queues.receiver(link.far)?.receive([a?, b?, c?, d?], 2)?;
-        link.queues.sender(link.near)?.send(&mut gather, 1)?;
-        for nth in 0..count {
-            let piece = link.next_near()?;
-            ensure!(
-                piece.id == 1
-                    && piece.done()? == if nth + 1 == count { Done::Sent } else { Done::Returned }
-            );
-            ensure!(some!(piece.buffer).iova() == source.iova() + 10 * nth as u64);
-        }
-        for start in [0, 50, 100, 150] {
-            let piece = link.next_far()?;
-            let whole = Done::Received { len: 10 * count as u32 };
-            ensure!(
-                piece.id == 2 && piece.done()? == if start == 150 { whole } else { Done::Returned }
-            );
-            let buffer = some!(piece.buffer);
-            ensure!(buffer.len() == (10 * count).saturating_sub(start).min(50));
-            ensure!(Pattern::Of(1).matches(start, buffer.bytes()?));
-        }
-    }
-    link.queues.sender(link.near)?.read(
-        [sink.buffer(0..3)?, sink.buffer(100..107)?],
-        &source.remote().at(5)?,
-        3,
-    )?;
-    ensure!(Pattern::Of(1).matches(5, some!(link.next_near()?.buffer).bytes()?));
-    ensure!(Pattern::Of(1).matches(8, some!(link.next_near()?.buffer).bytes()?));
     Ok(())
 }
 
@@ -123,9 +73,9 @@ pub(super) fn raw_ranges_and_empty_messages<S: Syscalls>(bench: &Bench<'_, S>) -
     // An empty piece would mean 2 GiB if it were posted as it is.
     link.queues.receiver(link.far)?.receive(&[raw(50, 4), raw(0, 0), raw(54, 40)][..], 1)?;
     link.queues.sender(link.near)?.send(&[raw(0, 10), raw(99, 0), raw(10, 20)][..], 2)?;
-    let (sent, received) = (link.next_near()?, link.next_far()?);
-    ensure!(sent.done()? == Done::Sent && sent.buffer.is_none());
-    ensure!(received.done()? == Done::Received { len: 30 } && received.buffer.is_none());
+    let (mut sent, mut received) = (link.next_near()?, link.next_far()?);
+    ensure!(sent.done()? == Done::Sent && sent.take_buffer().is_none());
+    ensure!(received.done()? == Done::Received { len: 30 } && received.take_buffer().is_none());
     ensure!(Pattern::Of(1).is_in(&region, 50..80)?);
 
     spare.set_len(0)?;

@@ -21,8 +21,8 @@ fn bind<'c, S: Syscalls>(
     grant: impl Into<Grant>,
 ) -> Outcome<RemoteRegion> {
     let remote = link.queues.sender(link.far)?.bind(window, region.buffer(100..200)?, grant, 1)?;
-    let completion = link.next_far()?;
-    ensure!(completion.done()? == Done::Bound && completion.buffer.is_some());
+    let mut completion = link.next_far()?;
+    ensure!(completion.done()? == Done::Bound && completion.take_buffer().is_some());
     Ok(remote)
 }
 
@@ -169,7 +169,7 @@ pub(super) fn a_bind_in_flight_holds_both<S: Syscalls>(bench: &Bench<'_, S>) -> 
             link.queues.sender(link.far)?.write((), &RemoteRegion::new(0, 0, 0), 2)?;
             ensure!(link.next_far()?.done()? == Done::Returned);
         } else {
-            link.queues.destroy_qp(link.far, |_, _| {})?;
+            link.queues.destroy_qp(link.far, drop)?;
         }
         ensure!(bench.context.slots_in_use() == idle);
     }

@@ -77,8 +77,8 @@ pub(super) fn an_armed_queue_notifies_once<S: Syscalls>(bench: &Bench<'_, S>) ->
 
     // A notification goes with its queue.
     lab.arm(cq, Arm::Any)?;
-    lab.destroy_qp(pair.0, |_, _| {})?;
-    lab.destroy_qp(pair.1, |_, _| {})?;
+    lab.destroy_qp(pair.0, drop)?;
+    lab.destroy_qp(pair.1, drop)?;
     lab.destroy_cq(cq)?;
     ensure!(lab.next_notification(A_WHILE)?.is_none());
     Ok(())

@@ -1,6 +1,6 @@
 //! Unreliable datagrams.
 
-use mlx4::{Datagram, Done, Grh, Inline, QpConfig, QpLimits, Sge};
+use mlx4::{BufferList, Datagram, Done, Grh, Inline, ListSlot, QpConfig, QpLimits, Sge};
 use uverbs::sys::Syscalls;
 use uverbs::{Access, ConnectOptions, Error, PostError, QpChange, QpState};
 
@@ -22,19 +22,20 @@ pub(super) fn a_datagram_can_be_answered<S: Syscalls>(bench: &Bench<'_, S>) -> O
         let to = lab.destination(client, &lab.endpoint(server)?, &options)?;
         lab.sender(client)?.send_immediate_to(Inline(b"ping"), &to, 7, 0)?;
 
-        let request = lab.received()?;
+        let mut request = lab.received()?;
         let source = some!(request.source());
         ensure!(request.qp() == server.id() && request.immediate() == Some(7));
         ensure!(source.qpn == own.qpn.get() && source.has_grh == (global_route || needs_grh));
-        let bytes = some!(request.buffer.as_ref()).bytes()?;
+        let buffer = some!(request.take_buffer());
+        let bytes = buffer.bytes()?;
         ensure!(&bytes[Grh::LEN..] == b"ping");
         ensure!(!source.has_grh || source.endpoint(bytes).gid == own.gid);
         let back = lab.destination(server, &source.endpoint(bytes), &options)?;
         lab.sender(server)?.send_to(Inline(b"pong"), &back, 0)?;
 
-        let answer = lab.received()?;
+        let mut answer = lab.received()?;
         ensure!(answer.qp() == client.id() && some!(answer.source()).pkey_index == Some(0));
-        ensure!(&some!(answer.buffer).bytes()?[Grh::LEN..] == b"pong");
+        ensure!(&some!(answer.take_buffer()).bytes()?[Grh::LEN..] == b"pong");
         ensure!([lab.sent()?, lab.sent()?] == [Done::Sent; 2]);
     }
     Ok(())
@@ -45,7 +46,7 @@ pub(super) fn every_size_up_to_the_mtu<S: Syscalls>(bench: &Bench<'_, S>) -> Out
     let mut sink = bench.pd.allocate(Grh::LEN + 4096, Access::LOCAL_WRITE)?;
     let mut message = [0; 170];
     Pattern::Of(5).generate(0, &mut message);
-    let mut slots = slots();
+    let (mut room, mut slots) = ([const { ListSlot::new() }; 2], slots());
     let mut lab = Lab::new(bench, &mut slots)?;
     let qp = lab.qp::<Datagram>(QpConfig {
         limits: QpLimits { inline: 170, ..small().limits },
@@ -54,17 +55,18 @@ pub(super) fn every_size_up_to_the_mtu<S: Syscalls>(bench: &Bench<'_, S>) -> Out
     let to = lab.way(qp, qp)?;
     let too_long = source.buffer(0..to.mtu() + 1)?;
     refused!(lab.sender(qp)?.send_to(too_long, &to, 0), Error::Post(PostError::TooLong));
+    let (header, payload) = (sink.buffer(0..Grh::LEN)?, sink.buffer(Grh::LEN..Grh::LEN + 4096)?);
+    let mut list = BufferList::of(&mut room, [header, payload]);
     // Inline at first, for several laps of the ring, in WQEs of one to four chunks.
     for len in (0..=170).rev().step_by(2).chain([171, to.mtu()]) {
-        let list = [sink.buffer(0..Grh::LEN)?, sink.buffer(Grh::LEN..Grh::LEN + 4096)?];
         lab.receiver(qp)?.receive(list, 0)?;
         match message.get(..len) {
             Some(bytes) => lab.sender(qp)?.send_to(Inline(bytes), &to, 0)?,
             None => lab.sender(qp)?.send_to(source.buffer(0..len)?, &to, 0)?,
         }
-        ensure!(lab.sent()? == Done::Sent && lab.received()?.done()? == Done::Returned);
-        let payload = some!(lab.received()?.buffer);
-        ensure!(payload.len() == len && Pattern::Of(5).matches(0, payload.bytes()?));
+        ensure!(lab.sent()? == Done::Sent);
+        list = some!(lab.received()?.take_list());
+        ensure!(list[1].len() == len && Pattern::Of(5).matches(0, list[1].bytes()?));
     }
     Ok(())
 }

@@ -53,7 +53,7 @@ pub(super) fn a_group_reaches_its_members<S: Syscalls>(bench: &Bench<'_, S>) -> 
     lab.join(qps[1], group(2), LID)?;
     refused!(lab.join(qps[2], group(1), LID), Error::Invalid(_));
     ensure!(reached(&mut lab, &qps, group(1))? == 0b101);
-    refused!(lab.destroy_qp(qps[2], |_, _| {}), Error::InUse(_));
+    refused!(lab.destroy_qp(qps[2], drop), Error::InUse(_));
     lab.leave(qps[0], group(1))?;
     refused!(lab.leave(qps[0], group(1)), Error::Invalid(_));
     ensure!(reached(&mut lab, &qps, group(1))? == 0b100);

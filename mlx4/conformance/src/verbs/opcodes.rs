@@ -1,8 +1,10 @@
 //! The opcodes and flags beyond a plain send, write and read.
 
-use mlx4::{Done, Inline, QpConfig, QpLimits, Reliable, Requester, Unreliable};
+use mlx4::{
+    BufferList, Done, Inline, ListSlot, QpConfig, QpLimits, Reliable, Requester, Unreliable,
+};
 use uverbs::sys::Syscalls;
-use uverbs::{Access, Buffer, Error, PostError, Work};
+use uverbs::{Access, Error, PostError, Work};
 
 use super::{Bench, Lab, slots, small};
 use crate::Outcome;
@@ -36,9 +38,9 @@ fn immediate_data<T: Requester, S: Syscalls>(bench: &Bench<'_, S>) -> Outcome {
         (Done::Notified { len: 300 }, Some(0xfffe_fdfc), b""),
         (Done::Received { len: 0 }, None, b""),
     ] {
-        let completion = lab.received()?;
+        let mut completion = lab.received()?;
         ensure!((completion.done()?, completion.immediate()) == (done, immediate));
-        ensure!(some!(completion.buffer).bytes()? == bytes);
+        ensure!(some!(completion.take_buffer()).bytes()? == bytes);
     }
     ensure!(Pattern::Of(1).is_in(&target, 0..300)?);
     Ok(())
@@ -62,9 +64,9 @@ pub(super) fn atomics_fetch_the_old_value<S: Syscalls>(bench: &Bench<'_, S>) -> 
             }
             None => lab.sender(near)?.fetch_and_add(old, &word, operand, 0)?,
         }
-        let completion = lab.queues.wait(lab.sends, super::PATIENCE)?;
+        let mut completion = lab.queues.wait(lab.sends, super::PATIENCE)?;
         ensure!(completion.done()? == expected.map_or(Done::Added, |_| Done::Swapped));
-        old = some!(completion.buffer);
+        old = some!(completion.take_buffer());
         ensure!(old.bytes()? == value.to_ne_bytes());
         value = match expected {
             Some(expected) => {
@@ -104,19 +106,21 @@ pub(super) fn impossible_reads_and_atomics_are_refused<S: Syscalls>(
     let mut sink = bench.pd.allocate(64, Access::LOCAL_WRITE)?;
     let target = bench.filled(64, Access::READ_WRITE, Pattern::Of(3))?;
     let remote = target.remote();
-    let mut slots = slots();
+    let (mut room, mut slots) = ([const { ListSlot::new() }; 31], slots());
     let mut lab = Lab::new(bench, &mut slots)?;
     let limits = QpLimits { send_pieces: 32, ..small().limits };
     let (_, qp) = lab.pair::<Reliable>(QpConfig { limits, ..small() })?;
 
-    let mut list = mlx4::heapless::Vec::<Buffer<'_>, 31>::new();
-    for at in 0..31 {
-        ensure!(list.push(sink.buffer(at..at + 1)?).is_ok());
+    let mut list = BufferList::new(&mut room)?;
+    for count in [31, 30] {
+        (0..count).try_for_each(|at| Ok::<_, Error>(list.push(sink.buffer(at..at + 1)?)?))?;
+        let posted = lab.sender(qp)?.read(list, &remote, 0);
+        list = match count {
+            31 => handed_back!(posted, Error::Post(PostError::TooManyPieces)),
+            _ => some!(lab.queues.wait(lab.sends, crate::loopback::PATIENCE)?.take_list()),
+        };
+        ensure!(list.drain().len() == count);
     }
-    refused!(lab.sender(qp)?.read(&mut list, &remote, 0), Error::Post(PostError::TooManyPieces));
-    list.pop();
-    lab.sender(qp)?.read(&mut list, &remote, 0)?;
-    while lab.sent()? != Done::Read {}
     ensure!(Pattern::Of(3).is_in(&sink, 0..30)?);
 
     for (len, place, expected) in [
@@ -154,7 +158,7 @@ pub(super) fn short_messages_arrive_inline<S: Syscalls>(bench: &Bench<'_, S>) ->
         refused!(lab.receiver(far)?.receive((), 0), Error::Post(PostError::WrongReceiver));
         lab.sender(near)?.send(source.buffer(0..len)?, 0)?;
         lab.sent()?;
-        let buffer = some!(lab.received()?.buffer);
+        let buffer = some!(lab.received()?.take_buffer());
         ensure!(buffer.len() == len && Pattern::Of(4).matches(0, buffer.bytes()?));
     }
     Ok(())

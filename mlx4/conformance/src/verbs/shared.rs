@@ -1,6 +1,6 @@
 //! Shared receive queues.
 
-use mlx4::{Datagram, Done, Grh, Inline, QpConfig, Reliable, Srq, SrqConfig};
+use mlx4::{BufferList, Datagram, Done, Grh, Inline, ListSlot, QpConfig, Reliable, Srq, SrqConfig};
 use uverbs::sys::Syscalls;
 use uverbs::{Access, Error, EventKind, PostError};
 
@@ -23,15 +23,16 @@ fn sharing(srq: Srq) -> QpConfig {
 
 pub(super) fn receives_are_shared_and_recycled<S: Syscalls>(bench: &Bench<'_, S>) -> Outcome {
     let mut sink = bench.pd.allocate(3 * 64, Access::LOCAL_WRITE)?;
-    let mut slots = slots();
+    let (mut room, mut slots) = ([const { [const { ListSlot::new() }; 2] }; 3], slots());
     let mut lab = Lab::new(bench, &mut slots)?;
     let srq = lab.srq(SrqConfig { pieces: 2, ..depth(3) })?;
     let pairs = [lab.pair::<Reliable>(sharing(srq))?, lab.pair(sharing(srq))?];
     let datagrams = lab.qp::<Datagram>(sharing(srq))?;
     let to = lab.way(datagrams, datagrams)?;
     refused!(lab.receiver(datagrams)?.receive((), 0), Error::Post(PostError::WrongReceiver));
-    for id in 0..3 {
+    for (id, room) in room.iter_mut().enumerate() {
         let list = [sink.buffer(64 * id..64 * id + 2)?, sink.buffer(64 * id + 2..64 * id + 64)?];
+        let list = BufferList::of(room, list);
         lab.shared_receiver(srq)?.receive(list, id as u64)?;
     }
     refused!(lab.shared_receiver(srq)?.receive((), 0), Error::Post(PostError::Full));
@@ -45,12 +46,12 @@ pub(super) fn receives_are_shared_and_recycled<S: Syscalls>(bench: &Bench<'_, S>
                 .map(|()| (datagrams.id(), Grh::LEN))?,
         };
         lab.sent()?;
-        let (first, last) = (lab.received()?, lab.received()?);
-        ensure!(last.done()? == Done::Received { len: skipped as u32 + 4 });
-        ensure!((last.qp(), last.id, first.id) == (qp, u64::from(turn % 3), last.id));
-        let list = [some!(first.buffer), some!(last.buffer)];
+        let mut received = lab.received()?;
+        ensure!(received.done()? == Done::Received { len: skipped as u32 + 4 });
+        ensure!((received.qp(), received.id) == (qp, u64::from(turn % 3)));
+        let list = some!(received.take_list());
         ensure!(list[0].len() == 2 && list[1].bytes()?[skipped..] == [3, turn]);
-        lab.shared_receiver(srq)?.receive(list, last.id)?;
+        lab.shared_receiver(srq)?.receive(list, received.id)?;
     }
     Ok(())
 }
@@ -93,7 +94,7 @@ pub(super) fn a_queue_pair_leaves_without_losing_buffers<S: Syscalls>(
     lab.flush(doomed.1)?;
     ensure!(lab.qp_event(EventKind::LastReceiveTaken)? == doomed.1.id());
     let mut returned = 0;
-    lab.destroy_qp(doomed.1, |id, _| returned |= 1 << id)?;
+    lab.destroy_qp(doomed.1, |end| returned |= 1 << end.id)?;
     ensure!(returned == 0b101 && [lab.received()?.id, lab.received()?.id] == [1, 3]);
 
     // The slots came back out of order, and the card must follow the list all the same.
@@ -103,9 +104,9 @@ pub(super) fn a_queue_pair_leaves_without_losing_buffers<S: Syscalls>(
         ensure!(lab.sent()? == Done::Sent && lab.received()?.id == id);
     }
     lab.shared_receiver(srq)?.receive(sink.buffer(0..1)?, 10)?;
-    refused!(lab.destroy_srq(srq, |_, _| {}), Error::InUse(_));
-    lab.destroy_qp(kept.1, |_, _| {})?;
-    lab.destroy_srq(srq, |id, _| returned = id)?;
+    refused!(lab.destroy_srq(srq, drop), Error::InUse(_));
+    lab.destroy_qp(kept.1, drop)?;
+    lab.destroy_srq(srq, |end| returned = end.id)?;
     ensure!(returned == 10);
     refused!(lab.shared_receiver(srq), Error::Post(PostError::StaleHandle));
     Ok(())

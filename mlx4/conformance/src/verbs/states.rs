@@ -67,10 +67,12 @@ pub(super) fn a_flush_returns_every_buffer<S: Syscalls>(bench: &Bench<'_, S>) ->
         }
     }
     for id in 0..7 {
-        let completion =
+        let mut completion =
             lab.queues.wait(if id < 3 { lab.receives } else { lab.sends }, PATIENCE)?;
         fails_with!(completion.status(), Flushed);
-        ensure!(completion.id == id && some!(completion.buffer).iova() == region.iova() + id);
+        ensure!(
+            completion.id == id && some!(completion.take_buffer()).iova() == region.iova() + id
+        );
     }
     ensure!(lab.query_qp(qp)?.state == QpState::Error);
     refused!(lab.resume(qp), Error::Invalid(_));
@@ -92,13 +94,13 @@ pub(super) fn a_reset_queue_pair_is_as_new<S: Syscalls>(bench: &Bench<'_, S>) ->
             lab.sender(near)?.send(Inline(&[round]), 0)?;
             ensure!(lab.sent()? == Done::Sent);
         }
-        ensure!(some!(lab.received()?.buffer).bytes()? == [round]);
+        ensure!(some!(lab.received()?.take_buffer()).bytes()? == [round]);
         if round == 1 {
             lab.flush(far)?;
         }
         let mut returned = 0;
-        lab.reset(far, |id, _| returned |= 1 << id)?;
-        lab.reset(near, |_, _| returned = 0)?;
+        lab.reset(far, |end| returned |= 1 << end.id)?;
+        lab.reset(near, |_| returned = 0)?;
         ensure!(returned == 0b1110 && lab.queues.poll(lab.receives)?.is_none());
         ensure!(lab.endpoint(far)?.qpn == number && lab.query_qp(far)?.state == QpState::Init);
         refused!(lab.sender(near)?.send((), 0), Error::Post(PostError::NotConnected));
@@ -168,7 +170,7 @@ pub(super) fn retries_run_out<S: Syscalls>(bench: &Bench<'_, S>) -> Outcome {
     lab.sender(near)?.send((), 0)?;
     fails_with!(lab.sent(), RetriesExceeded);
 
-    lab.reset(near, |_, _| {})?;
+    lab.reset(near, drop)?;
     lab.connect_with(near, &peer, &ConnectOptions { timeout: 14, ..options })?;
     let own = lab.endpoint(near)?;
     lab.connect_with(far, &own, &options)?;

@@ -31,9 +31,9 @@ pub(super) fn one_connection_reaches_every_queue<S: Syscalls>(bench: &Bench<'_, 
         lab.shared_receiver(srq)?.receive(sink.buffer(8 * id..8 * id + 8)?, id as u64)?;
     }
     lab.sender(near)?.to(queues[1].1).send(Inline(b"second"), 0)?;
-    let completion = lab.received()?;
+    let mut completion = lab.received()?;
     ensure!((completion.id, completion.qp()) == (1, far.id()));
-    ensure!(some!(completion.buffer).bytes()? == b"second" && lab.sent()? == Done::Sent);
+    ensure!(some!(completion.take_buffer()).bytes()? == b"second" && lab.sent()? == Done::Sent);
     lab.sender(near)?.to(queues[0].1).read(copy.buffer(0..8)?, &target.remote(), 0)?;
     ensure!(lab.sent()? == Done::Read && Pattern::Of(6).is_in(&copy, 0..8)?);
 
@@ -41,7 +41,7 @@ pub(super) fn one_connection_reaches_every_queue<S: Syscalls>(bench: &Bench<'_, 
     lab.sender(near)?.to(queues[0].1).send(Inline(b"first"), 0)?;
     lab.sent()?;
     let mut returned = None;
-    lab.destroy_srq(queues[0].0, |id, _| returned = Some(id))?;
+    lab.destroy_srq(queues[0].0, |end| returned = Some(end.id))?;
     ensure!(returned == Some(0) && lab.queues.poll(lab.receives)?.is_none());
     lab.sender(near)?.to(outsider).send((), 0)?;
     fails_with!(lab.sent(), RemoteInvalidRequest);
@@ -60,14 +60,14 @@ pub(super) fn a_queue_pair_lives_while_it_is_open<S: Syscalls>(bench: &Bench<'_,
     let (qpn, number) = (lab.endpoint(first)?.qpn.get(), lab.query_srq(srq)?.number);
     refused!(lab.open_xrc_qp(other, qpn), Error::Command { .. });
     let second = lab.open_xrc_qp(domain, qpn)?;
-    lab.destroy_qp(first, |_, _| {})?;
+    lab.destroy_qp(first, drop)?;
 
     ensure!(lab.query_qp(second)?.state == QpState::ReadyToSend);
     lab.shared_receiver(srq)?.receive((), 0)?;
     lab.sender(near)?.to(number).send_immediate((), 5, 0)?;
     ensure!(lab.received()?.immediate() == Some(5));
-    lab.destroy_qp(second, |_, _| {})?;
+    lab.destroy_qp(second, drop)?;
     refused!(lab.open_xrc_qp(domain, qpn), Error::Command { .. });
-    lab.destroy_srq(srq, |_, _| {})?;
+    lab.destroy_srq(srq, drop)?;
     Ok(lab.close_xrc_domain(domain)?)
 }

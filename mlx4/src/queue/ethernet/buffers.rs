@@ -6,7 +6,7 @@ use core::slice;
 use uverbs::{Buffer, PoolCache, PostError};
 
 use crate::Sge;
-use crate::queue::payload::{Piece, Use};
+use crate::queue::payload::{Pieces, Use};
 
 /// Where a [`FrameBuffer`] lies. Unlike an [`Sge`], it cannot be posted by itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,8 +21,8 @@ pub struct Span {
 
 impl From<Sge> for Span {
     #[inline(always)]
-    fn from(Sge { iova, len, lkey }: Sge) -> Self {
-        Self { iova, len, lkey }
+    fn from(sge: Sge) -> Self {
+        Self { iova: sge.iova(), len: sge.len(), lkey: sge.lkey() }
     }
 }
 
@@ -73,7 +73,7 @@ pub trait Supply<B> {
 unsafe impl FrameBuffer for Buffer<'_> {
     #[inline(always)]
     fn room(&self) -> Span {
-        self.sge(Use::Receive).into()
+        Span { len: self.capacity() as u32, ..FrameBuffer::data(self) }
     }
 
     #[inline(always)]
@@ -83,7 +83,7 @@ unsafe impl FrameBuffer for Buffer<'_> {
 
     #[inline(always)]
     fn data(&self) -> Span {
-        self.sge(Use::Source).into()
+        Span { iova: self.iova(), len: self.len() as u32, lkey: self.lkey() }
     }
 
     #[inline(always)]
@@ -93,7 +93,7 @@ unsafe impl FrameBuffer for Buffer<'_> {
 
     #[inline(always)]
     fn check(&self, context: usize, writes: bool) -> Result<(), PostError> {
-        Piece::check(self, context, if writes { Use::Receive } else { Use::Source })
+        self.measure(context, if writes { Use::Receive } else { Use::Source }).map(drop)
     }
 }
 

@@ -114,7 +114,7 @@ impl<'c, S: Syscalls, B> Rings<'c, S, B> {
             (0..cells).for_each(|cell| held.add(cell).write(None));
             let wqes = Ring::new(start.add(plan.offset), plan.ring);
             Ok(Self {
-                places: Places { wqes, cqes: cq.ring, held },
+                places: Places { wqes, cqes: cq.cqes.ring(), held },
                 segments: plan.segments as usize,
                 context,
                 start,

@@ -20,7 +20,7 @@ use crate::hw::{MASK_24, uar};
 use crate::queue::completion::decode_error;
 use crate::queue::doorbell::Doorbell;
 use crate::queue::ring::Ring;
-use crate::queue::{address, ledger, send};
+use crate::queue::{address, stamp};
 
 /// What a [`TxQueue`] has done. The buffers of the frames that it drops go back to the supply.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -86,7 +86,7 @@ impl<'c, S: Syscalls, B: FrameBuffer> TxQueue<'c, S, B> {
         let private = geometry.describe(address(rings.start), address(rings.record));
         // SAFETY: the card has no ring yet, and they are freed only once the queue pair is destroyed.
         let mut control = unsafe {
-            send::disown_all(rings.places.wqes);
+            stamp::disown_all(rings.places.wqes);
             let (reply, ()) = context.execute_private(&request, &private).map_err(|error| {
                 match error.errno() {
                     Some(Errno::ENOMEM) => context.explain_pin_failure(error, pinned as u64),
@@ -268,7 +268,7 @@ impl<'c, S: Syscalls, B: FrameBuffer> TxQueue<'c, S, B> {
         for index in (0..count).map(|nth| tail.wrapping_add(nth)) {
             // SAFETY: the caller's contract.
             let row = unsafe {
-                ledger::stamp(places.wqes.slot(index), later_chunks);
+                stamp::stamp(places.wqes.slot(index), later_chunks);
                 places.row(index, segments)
             };
             row.iter_mut().filter_map(Option::take).for_each(|buffer| supply.give(buffer));
@@ -335,7 +335,7 @@ impl<S: Syscalls, B> Drop for Burst<'_, '_, S, B> {
         unsafe {
             last.publish(self.wqes, index, ControlFlags::SIGNALED);
             if posted == 1 && last.is_inline && doorbell.blueflame_takes(last.size) {
-                doorbell.blueflame(self.wqes.slot(index), last.size, *number, index);
+                doorbell.blueflame(self.wqes.slot(index), last.size, *number, index as u16);
             } else {
                 doorbell.ring(uar::send_doorbell(*number).to_be());
             }
