@@ -11,6 +11,7 @@
 #include "interpose.h"
 
 #define MAX_BATCH 200
+#define MAX_PIECES 16
 #define POLL_BATCH 32
 #define PORT 1
 #define QKEY 0x11111111
@@ -20,7 +21,7 @@
 enum request { WRITE, INLINE, RECEIVE, SEND, READ, DATAGRAM, SHARED, IMMEDIATE, ADD };
 struct shape {
 	uint32_t requests, depth, message, inline_limit, pieces, qps, destinations;
-	bool shared;
+	bool shared, fresh_lists;
 	uint64_t iova;
 };
 struct step {
@@ -45,6 +46,7 @@ struct peer {
 	uint8_t *memory;
 	struct ibv_sge *pieces, *inline_pieces;
 	uint32_t rkey;
+	struct ibv_sge fresh_list[MAX_PIECES];
 	struct ibv_send_wr sends[MAX_BATCH];
 	struct ibv_recv_wr receives[MAX_BATCH];
 };
@@ -379,6 +381,11 @@ static inline bool follow(struct peer *peer, const struct step *steps, uint32_t 
 
 			send->wr_id = id;
 			send->sg_list = is_inline ? &peer->inline_pieces[id] : &peer->pieces[id * peer->shape.pieces];
+			if (peer->shape.fresh_lists) {
+				for (uint32_t piece = 0; piece < peer->shape.pieces; piece++)
+					peer->fresh_list[piece] = send->sg_list[piece];
+				send->sg_list = peer->fresh_list;
+			}
 			send->opcode = opcodes[steps[id].request];
 			send->send_flags = steps[id].signalled * IBV_SEND_SIGNALED | is_inline * IBV_SEND_INLINE;
 			/* An atomic keeps its address in the same place. */

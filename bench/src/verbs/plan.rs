@@ -46,6 +46,7 @@ pub(super) struct Shape {
     pub(super) destinations: u32,
     /// Whether receives go to a shared queue.
     pub(super) shared: bool,
+    pub(super) fresh_lists: bool,
     /// Of the one region, which has pieces for each request.
     pub(super) iova: u64,
 }
@@ -71,6 +72,8 @@ pub(crate) struct Plan<'a> {
     /// The requests that one call posts.
     pub(crate) batch: usize,
     pub(crate) pieces: usize,
+    /// Whether each contender writes a request's list just before it posts it.
+    pub(crate) fresh_lists: bool,
     /// The bytes of an inline request.
     pub(crate) inline: usize,
     /// One request in this many is signalled.
@@ -103,6 +106,7 @@ impl Plan<'_> {
         round: super::tuned::REQUESTS,
         batch: 1,
         pieces: 1,
+        fresh_lists: false,
         inline: 0,
         signal_every: 1,
         qps: 1,
@@ -140,6 +144,7 @@ impl Plan<'_> {
             qps: self.qps as u32,
             destinations: if datagrams { self.destinations as u32 } else { 0 },
             shared: self.requests == [Request::Shared],
+            fresh_lists: self.fresh_lists,
             iova: 1 << 32,
         };
         black_box(Inputs {

@@ -95,6 +95,50 @@ impl<'c> Pool<'c> for BufferLists<'c> {
     }
 }
 
+/// A list for each request, which is filled just before it and emptied by its completion.
+pub(super) struct FreshLists<'c> {
+    lists: BufferLists<'c>,
+    buffers: Vec<Option<Buffer<'c>>>,
+}
+
+impl Family for FreshLists<'_> {
+    type Pool<'c> = FreshLists<'c>;
+}
+
+impl<'c> Pool<'c> for FreshLists<'c> {
+    type Data<'p>
+        = BufferList<'c>
+    where
+        'c: 'p;
+
+    fn new(buffers: Vec<Buffer<'c>>, pieces: usize) -> Self {
+        let mut lists = BufferLists::new(buffers, pieces);
+        let buffers = lists.0.iter_mut().flatten().flat_map(BufferList::drain).map(Some).collect();
+        Self { lists, buffers }
+    }
+
+    #[inline(always)]
+    fn take(&mut self, id: usize) -> Option<BufferList<'c>> {
+        let mut list = self.lists.take(id)?;
+        for buffer in &mut self.buffers[id * list.capacity()..][..list.capacity()] {
+            list.push(buffer.take()?).ok()?;
+        }
+        Some(list)
+    }
+
+    #[inline(always)]
+    fn put_back(&mut self, mut completion: Completion<'c>) {
+        let id = completion.id as usize;
+        if let Some(mut list) = completion.take_list() {
+            let places = &mut self.buffers[id * list.capacity()..][..list.len()];
+            let mut buffers = list.drain();
+            places.iter_mut().for_each(|place| *place = buffers.next());
+            drop(buffers);
+            self.lists.0[id] = Some(list);
+        }
+    }
+}
+
 fn sge(buffer: &Buffer<'_>) -> Sge {
     // SAFETY: nothing touches the bytes, and the region outlives the queues.
     unsafe { Sge::new(buffer.iova(), buffer.len() as u32, buffer.lkey()) }

@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 
 use super::card::Card;
 use super::plan::{Inputs, Plan, Request};
-use super::pool::{BufferLists, Buffers, Family, SgeLists, Sges};
+use super::pool::{BufferLists, Buffers, Family, FreshLists, SgeLists, Sges};
 use super::{Arena, Scripted};
 use crate::measure::{Cost, compare, fewer, time};
 use crate::report::Row;
@@ -38,6 +38,8 @@ pub(crate) const CASES: &[Case] = {
         Case("wide.sges.2", Plan { pieces: 2, ..WRITES }),
         Case("wide.sges.4", Plan { pieces: 4, ..WRITES }),
         Case("wide.sges.16", Plan { pieces: 16, ..WRITES }),
+        Case("wide.fresh.2", Plan { pieces: 2, fresh_lists: true, ..WRITES }),
+        Case("wide.fresh.16", Plan { pieces: 16, fresh_lists: true, ..WRITES }),
         Case("wide.bytes.1", inline(1)),
         Case("wide.bytes.64", inline(64)),
         Case("wide.bytes.200", inline(200)),
@@ -146,6 +148,7 @@ impl crate::Case for Case {
     fn run(&self, samples: NonZeroUsize) -> Result<Row> {
         let costs = match self.1.pieces {
             1 => contest::<Buffers, Sges>(&self.1, samples),
+            _ if self.1.fresh_lists => contest::<FreshLists, SgeLists>(&self.1, samples),
             _ => contest::<BufferLists, SgeLists>(&self.1, samples),
         };
         Ok(super::row(self.0, TARGET, costs?))

@@ -63,7 +63,9 @@ impl<'c> Payload<'c> for Inline<'_> {
             if (1..VECTOR).contains(&len) {
                 return place_last(wqe, offset, self.0);
             }
-            place_many(wqe, offset, self.0)
+            let Some((first, rest)) = self.0.split_at_checked(first) else { return offset };
+            place_piece(wqe.add(offset), first);
+            place_rest(wqe, offset + HEADER + first.len(), rest)
         }
     }
 
@@ -73,20 +75,15 @@ impl<'c> Payload<'c> for Inline<'_> {
     }
 }
 
-/// Places data of any length, and returns the WQE's size.
+/// Places what is left after the first piece, and returns the WQE's size.
 ///
 /// # Safety
 ///
-/// As for [`Payload::place`].
+/// As for [`Payload::place`]. A chunk starts at `offset`, and `rest` is not empty.
 #[inline(never)]
-unsafe fn place_many(wqe: NonNull<u8>, offset: usize, data: &[u8]) -> usize {
-    let Some((first, mut rest)) = data.split_at_checked(PIECE - offset % CHUNK) else {
-        return offset;
-    };
-    // SAFETY: the caller's contract. Data that comes here is empty, or longer than its first piece.
+unsafe fn place_rest(wqe: NonNull<u8>, mut offset: usize, mut rest: &[u8]) -> usize {
+    // SAFETY: the caller's contract.
     unsafe {
-        place_piece(wqe.add(offset), first);
-        let mut offset = offset + HEADER + first.len();
         while rest.len() > PIECE {
             place_piece(wqe.add(offset), rest.get_unchecked(..PIECE));
             (offset, rest) = (offset + CHUNK, rest.get_unchecked(PIECE..));

@@ -1,7 +1,7 @@
 //! Several buffers that make one request.
 
 use core::marker::PhantomData;
-use core::mem::{self, MaybeUninit};
+use core::mem::MaybeUninit;
 use core::ops::Deref;
 use core::ptr::NonNull;
 use core::{fmt, slice};
@@ -60,12 +60,46 @@ pub struct BufferList<'c> {
     sges: NonNull<Sge>,
     /// The context that all the buffers are of, or zero.
     context: usize,
-    /// The sum of their lengths, which saturates.
-    bytes: u32,
-    len: u8,
-    capacity: u8,
-    is_writable: bool,
+    tally: Tally,
     owned: PhantomData<(&'c mut [ListSlot], Buffer<'c>)>,
+}
+
+/// A list's counts in one word, so that it moves in three and a buffer is counted by one addition.
+/// From the low end: a byte each for its buffers, its slots and the buffers that the card may not
+/// write, and then the bytes that count. No count can reach the next.
+#[derive(Clone, Copy)]
+struct Tally(u64);
+
+impl Tally {
+    #[inline(always)]
+    fn empty(slots: usize) -> Self {
+        Self((slots as u64) << 8)
+    }
+
+    #[inline(always)]
+    fn count(&mut self, bytes: usize, is_writable: bool) {
+        self.0 += 1 | u64::from(!is_writable) << 16 | (bytes as u64) << 24;
+    }
+
+    #[inline(always)]
+    fn buffers(self) -> usize {
+        (self.0 as u8).into()
+    }
+
+    #[inline(always)]
+    fn slots(self) -> usize {
+        ((self.0 >> 8) as u8).into()
+    }
+
+    #[inline(always)]
+    fn is_writable(self) -> bool {
+        (self.0 >> 16) as u8 == 0
+    }
+
+    #[inline(always)]
+    fn bytes(self) -> u64 {
+        self.0 >> 24
+    }
 }
 
 // SAFETY: it stands for an exclusive reference to slots, and for the buffers in them.
@@ -100,21 +134,14 @@ impl<'c> BufferList<'c> {
 
     #[inline(always)]
     fn over(slots: &'c mut [ListSlot]) -> Self {
-        Self {
-            capacity: slots.len() as u8,
-            sges: NonNull::from(slots).cast(),
-            context: 0,
-            bytes: 0,
-            len: 0,
-            is_writable: false,
-            owned: PhantomData,
-        }
+        let (tally, sges) = (Tally::empty(slots.len()), NonNull::from(slots).cast());
+        Self { sges, context: 0, tally, owned: PhantomData }
     }
 
     /// How many buffers it has room for.
     #[inline(always)]
     pub fn capacity(&self) -> usize {
-        self.capacity.into()
+        self.tally.slots()
     }
 
     /// Adds a buffer at the end.
@@ -124,7 +151,7 @@ impl<'c> BufferList<'c> {
     /// [`Error::TableFull`] if no slot is left.
     #[inline(always)]
     pub fn push(&mut self, buffer: Buffer<'c>) -> Result<(), Rejected<Buffer<'c>>> {
-        if self.len == self.capacity {
+        if self.len() == self.capacity() {
             let error = Error::TableFull { capacity: self.capacity() };
             return Err(Rejected { error, value: buffer });
         }
@@ -140,16 +167,16 @@ impl<'c> BufferList<'c> {
     unsafe fn append(&mut self, buffer: Buffer<'c>) {
         // SAFETY: the caller's contract, and the slot counts from now on.
         unsafe {
-            self.describe(self.len, &buffer);
-            self.buffers().add(self.len.into()).write(buffer);
+            let slot = self.buffers().add(self.len());
+            self.count(&buffer);
+            slot.write(buffer);
         }
-        self.len += 1;
     }
 
     /// Takes all the buffers out, in order. Those that are not asked for are dropped.
     #[inline(always)]
     pub fn drain(&mut self) -> impl ExactSizeIterator<Item = Buffer<'c>> {
-        let len = mem::take(&mut self.len).into();
+        let len = self.forget_all();
         // SAFETY: that many are initialised, and the list no longer counts them.
         Drain(unsafe { slice::from_raw_parts(self.buffers().as_ptr(), len) }.iter())
     }
@@ -159,11 +186,12 @@ impl<'c> BufferList<'c> {
     pub fn edit<T>(&mut self, change: impl FnOnce(&mut [Buffer<'c>]) -> T) -> T {
         // Should `change` unwind, no queue takes the list until it is edited again.
         self.context = 0;
-        // SAFETY: the list is borrowed exclusively, and `describe` writes only the other array.
+        // SAFETY: the list is borrowed exclusively, and `count` writes only the other array.
         unsafe {
-            let buffers = slice::from_raw_parts_mut(self.buffers().as_ptr(), self.len.into());
+            let buffers = slice::from_raw_parts_mut(self.buffers().as_ptr(), self.tally.buffers());
             let result = change(buffers);
-            (0..self.len).zip(&*buffers).for_each(|(nth, buffer)| self.describe(nth, buffer));
+            self.forget_all();
+            buffers.iter().for_each(|buffer| self.count(buffer));
             result
         }
     }
@@ -174,38 +202,42 @@ impl<'c> BufferList<'c> {
         unsafe { self.sges.add(self.capacity()).cast() }
     }
 
-    /// Adds a buffer to the description of those before it.
+    /// Stops counting the buffers, and returns how many there were.
+    #[inline(always)]
+    fn forget_all(&mut self) -> usize {
+        let len = self.len();
+        self.tally = Tally::empty(self.capacity());
+        len
+    }
+
+    /// Counts `buffer` as the next, and formats it for the card.
     ///
     /// # Safety
     ///
-    /// `nth` is below the capacity.
+    /// A slot is left, and the caller has `buffer` in it before the list is used again.
     #[inline(always)]
-    unsafe fn describe(&mut self, nth: u8, buffer: &Buffer<'_>) {
-        let Rights { context, is_writable } = Rights::of(buffer);
-        if nth == 0 {
-            (self.context, self.bytes, self.is_writable) = (context, 0, true);
-        }
+    unsafe fn count(&mut self, buffer: &Buffer<'_>) {
+        let (nth, Rights { context, is_writable }) = (self.len(), Rights::of(buffer));
         if context != self.context {
             core::hint::cold_path();
-            self.context = 0;
+            self.context = if nth == 0 { context } else { 0 };
         }
-        self.is_writable &= is_writable;
-        self.bytes = self.bytes.saturating_add(buffer.len() as u32);
+        self.tally.count(buffer.len(), is_writable);
         // SAFETY: the caller's contract.
-        unsafe { self.sges.add(nth.into()).write(Sge::data_of(buffer)) };
+        unsafe { self.sges.add(nth).write(Sge::data_of(buffer)) };
     }
 
     /// What may be done with all of its buffers, and how many of their bytes count, unless it is empty.
     #[inline(always)]
-    pub(super) fn summary(&self) -> Option<(Rights, u32)> {
-        let rights = Rights { context: self.context, is_writable: self.is_writable };
-        (self.len != 0).then_some((rights, self.bytes))
+    pub(super) fn summary(&self) -> Option<(Rights, u64)> {
+        let rights = Rights { context: self.context, is_writable: self.tally.is_writable() };
+        (!self.is_empty()).then_some((rights, self.tally.bytes()))
     }
 
     #[inline(always)]
     pub(super) fn sges(&self) -> &[Sge] {
-        // SAFETY: each buffer was described.
-        unsafe { slice::from_raw_parts(self.sges.as_ptr(), self.len.into()) }
+        // SAFETY: each buffer was counted.
+        unsafe { slice::from_raw_parts(self.sges.as_ptr(), self.tally.buffers()) }
     }
 }
 
@@ -215,7 +247,7 @@ impl<'c> Deref for BufferList<'c> {
     #[inline(always)]
     fn deref(&self) -> &[Buffer<'c>] {
         // SAFETY: that many are initialised.
-        unsafe { slice::from_raw_parts(self.buffers().as_ptr(), self.len.into()) }
+        unsafe { slice::from_raw_parts(self.buffers().as_ptr(), self.tally.buffers()) }
     }
 }
 
@@ -223,7 +255,7 @@ impl Drop for BufferList<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: that many are initialised, and this is their last use.
-        unsafe { drop_buffers(self.buffers(), self.len.into()) };
+        unsafe { drop_buffers(self.buffers(), self.tally.buffers()) };
     }
 }
 

@@ -220,7 +220,7 @@ impl<'c> Pieces<'c> for BufferList<'c> {
     #[inline(always)]
     fn measure(&self, context: usize, usage: Use) -> Result<u64, PostError> {
         let Some((rights, bytes)) = self.summary() else { return Ok(0) };
-        rights.check(context, usage).map(|()| bytes.into())
+        rights.check(context, usage).map(|()| bytes)
     }
 
     #[inline(always)]
