@@ -136,13 +136,13 @@ impl<'c, L: Pieces<'c>> Payload<'c> for L {
         let size = at(self.count());
         // SAFETY: the list is no longer than the WQE has room for.
         unsafe {
-            if size <= CHUNK {
-                // The owner bit covers these.
-                self.data().enumerate().for_each(|(nth, sge)| ring::store(wqe.add(at(nth)), &sge));
-            } else {
-                // Last to first, since the first word of a later chunk declares it all ready.
-                let sges = self.data().enumerate().rev();
-                sges.for_each(|(nth, sge)| ring::publish(wqe.add(at(nth)), &sge));
+            // Last to first, since the first word of a later chunk declares it all ready.
+            for (nth, sge) in self.data().enumerate().rev() {
+                if at(nth).is_multiple_of(CHUNK) {
+                    ring::publish(wqe.add(at(nth)), &sge);
+                } else {
+                    wqe.add(at(nth)).cast().write(sge);
+                }
             }
         }
         size
