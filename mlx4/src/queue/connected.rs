@@ -141,7 +141,7 @@ impl<'c, S: Syscalls, T: Acknowledged> Sender<'_, 'c, S, T> {
         work: Work,
     ) -> Result<(), Rejected<P, PostError>> {
         // The smallest slot has room for one piece after these segments, and no more is allowed.
-        let is_word = old.count() == 1 && old.data().all(|sge| u64::from(sge.len()) == WORD);
+        let is_word = matches!(old.data().as_ref(), [sge] if u64::from(sge.len()) == WORD);
         if !is_word || !remote.iova().is_multiple_of(WORD) {
             core::hint::cold_path();
             return Err(Rejected { error: PostError::NotAWord, value: old });

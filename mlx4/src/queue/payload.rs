@@ -48,7 +48,7 @@ pub trait Pieces<'c>: sealed::Sealed {
 
     /// The bytes that count, of each.
     #[doc(hidden)]
-    fn data(&self) -> impl DoubleEndedIterator<Item = Sge> + ExactSizeIterator;
+    fn data(&self) -> impl AsRef<[Sge]>;
 
     /// The room of each that has any. A count of zero would mean 2 GiB to a receive.
     #[doc(hidden)]
@@ -132,25 +132,53 @@ impl<'c, L: Pieces<'c>> Payload<'c> for L {
 
     #[inline(always)]
     unsafe fn place(&self, wqe: NonNull<u8>, offset: usize) -> usize {
-        let at = |index| offset + index * size_of::<DataSegment>();
-        let size = at(self.count());
+        let sges = self.data();
+        let sges = sges.as_ref();
+        // The owner bit covers the WQE's first chunk.
+        let (first, later) = sges.split_at(sges.len().min((CHUNK - offset) / size_of::<Sge>()));
+        let (whole, last) = later.as_chunks::<{ CHUNK / size_of::<Sge>() }>();
         // SAFETY: the list is no longer than the WQE has room for.
         unsafe {
-            // Last to first, since the first word of a later chunk declares it all ready.
-            for (nth, sge) in self.data().enumerate().rev() {
-                if at(nth).is_multiple_of(CHUNK) {
-                    ring::publish(wqe.add(at(nth)), &sge);
-                } else {
-                    wqe.add(at(nth)).cast().write(sge);
-                }
+            place_few(first, wqe.add(offset));
+            let mut at = wqe.add(CHUNK);
+            for chunk in whole {
+                place_later_chunk(chunk, at);
+                at = at.add(CHUNK);
             }
+            place_later_chunk(last, at);
         }
-        size
+        offset + size_of_val(sges)
     }
 
     #[inline(always)]
     fn into_held(self) -> Held<'c> {
         self.held()
+    }
+}
+
+/// # Safety
+///
+/// `at` has room for `sges`, which are fewer than a chunk holds, and the card does not own it.
+#[inline(always)]
+unsafe fn place_few(sges: &[Sge], at: NonNull<u8>) {
+    // The bound keeps this from becoming a call to `memcpy`.
+    for nth in 0..CHUNK / size_of::<Sge>() - 1 {
+        let Some(&sge) = sges.get(nth) else { return };
+        // SAFETY: the caller's contract.
+        unsafe { at.cast().add(nth).write(sge) };
+    }
+}
+
+/// # Safety
+///
+/// `sges` fit the chunk at `at`, and the card does not own it.
+#[inline(always)]
+unsafe fn place_later_chunk(sges: &[Sge], at: NonNull<u8>) {
+    let Some((first, rest)) = sges.split_first() else { return };
+    // SAFETY: the caller's contract. The first word replaces the stamp, which declares the chunk ready.
+    unsafe {
+        place_few(rest, at.add(size_of::<Sge>()));
+        ring::publish(at, first);
     }
 }
 
@@ -194,8 +222,8 @@ impl<'c> Pieces<'c> for Buffer<'c> {
     }
 
     #[inline(always)]
-    fn data(&self) -> impl DoubleEndedIterator<Item = Sge> + ExactSizeIterator {
-        core::iter::once(Sge::data_of(self))
+    fn data(&self) -> impl AsRef<[Sge]> {
+        [Sge::data_of(self)]
     }
 
     #[inline(always)]
@@ -224,8 +252,8 @@ impl<'c> Pieces<'c> for BufferList<'c> {
     }
 
     #[inline(always)]
-    fn data(&self) -> impl DoubleEndedIterator<Item = Sge> + ExactSizeIterator {
-        self.sges().iter().copied()
+    fn data(&self) -> impl AsRef<[Sge]> {
+        self.sges()
     }
 
     #[inline(always)]
@@ -246,22 +274,22 @@ macro_rules! raw_pieces {
         impl<'c> Pieces<'c> for $list {
             #[inline(always)]
             fn count(&self) -> usize {
-                self.data().len()
+                self.data().as_ref().len()
             }
 
             #[inline(always)]
             fn measure(&self, _: usize, _: Use) -> Result<u64, PostError> {
-                Ok(self.data().map(|sge| u64::from(sge.len())).sum())
+                Ok(self.data().as_ref().iter().map(|sge| u64::from(sge.len())).sum())
             }
 
             #[inline(always)]
-            fn data(&$this) -> impl DoubleEndedIterator<Item = Sge> + ExactSizeIterator {
+            fn data(&$this) -> impl AsRef<[Sge]> {
                 $sges
             }
 
             #[inline(always)]
-            fn room(&self) -> impl Iterator<Item = Sge> {
-                self.data().filter(|sge| !sge.is_empty())
+            fn room(&$this) -> impl Iterator<Item = Sge> {
+                $sges.iter().copied().filter(|sge| !sge.is_empty())
             }
 
             #[inline(always)]
@@ -273,7 +301,7 @@ macro_rules! raw_pieces {
 }
 
 raw_pieces! {
-    Sge, |self| core::iter::once(*self);
-    &[Sge], |self| self.iter().copied();
-    (), |self| core::iter::empty();
+    Sge, |self| core::slice::from_ref(self);
+    &[Sge], |self| *self;
+    (), |self| &[] as &[Sge];
 }
