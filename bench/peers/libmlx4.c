@@ -403,7 +403,7 @@ __attribute__((flatten)) bool peer_follow(struct peer *peer, const struct step *
 	return batch == 1 ? follow(peer, steps, 1) : follow(peer, steps, batch);
 }
 
-/* Polls until the queue is empty. Returns 0 if it was, else something else, or FAILED. */
+/* Polls until the queue is empty. Returns the sum of one more than each id, or FAILED. */
 __attribute__((flatten)) uint64_t peer_drain(struct peer *peer)
 {
 	uint64_t sum = 0, before;

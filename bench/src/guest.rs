@@ -52,7 +52,7 @@ pub(crate) fn start(library: Library) -> Result<()> {
     let began = Instant::now();
     let complete = |side: &mut dyn Scripted| {
         side.follow(&inputs.script, 1)?;
-        while !side.drain()? {
+        while side.drain()? == 0 {
             ensure!(began.elapsed() < PATIENCE, "the send did not complete");
         }
         let took = began.elapsed();

@@ -1,10 +1,11 @@
-//! The verbs that need a second card, a second file, or more traffic than a conformance case has.
+//! The verbs that need a second card, a second file, unwinding, or more traffic than a conformance case has.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::Duration;
 
 use mlx4::{
-    Cq, Datagram, Done, Qp, QpConfig, QpLimits, QueueSlot, Queues, Sharing, SrqConfig, Transport,
-    XrcSend,
+    BufferList, Cq, Datagram, Done, ListSlot, PostError, Qp, QpConfig, QpLimits, QueueSlot, Queues,
+    Sharing, SrqConfig, Transport, XrcSend,
 };
 use mlx4_sim::{Config, Options, SimCard, SimPlatform};
 use uverbs::{Access, Attachment, ConnectOptions, Endpoint, Errno, Error, EventKind, Gid};
@@ -32,6 +33,12 @@ impl<'c, 'f> Host<'c, 'f> {
         self.queues.create_qp_of(&self.pd, self.cq, &config).unwrap()
     }
 
+    fn loopback(&mut self, limits: QpLimits) -> Qp {
+        let qp = self.qp(QpConfig { limits, ..QpConfig::default() });
+        self.queues.connect(qp, &self.queues.endpoint(qp).unwrap()).unwrap();
+        qp
+    }
+
     fn done(&mut self) -> Result<Done, Error> {
         Ok(self.queues.wait(self.cq, PATIENCE)?.done()?)
     }
@@ -41,9 +48,8 @@ fn ipv4(last: u8) -> Gid {
     Gid(std::net::Ipv4Addr::new(192, 0, 2, last).to_ipv6_mapped().octets())
 }
 
-/// The ledgers start 2^16 before their own wrap, so this passes both at once.
 #[test]
-fn counters_wrap_at_16_and_32_bits() {
+fn counters_wrap_at_16_bits() {
     let card = open(&small());
     let context = context(&card);
     let mut host = Host::new(&context);
@@ -186,4 +192,58 @@ fn a_removal_is_the_last_event() {
     card.platform().model(|card| card.remove());
     assert_eq!(context.next_event(PATIENCE).unwrap().unwrap().kind, EventKind::DeviceFatal);
     assert_eq!(context.next_event(PATIENCE), Err(Error::DeviceGone));
+}
+
+#[test]
+fn a_forgotten_inline_receiver_lets_no_plain_one_in() {
+    let card = open(&small());
+    let context = context(&card);
+    let mut host = Host::new(&context);
+    let mut region = host.pd.allocate(64, Access::LOCAL_WRITE).unwrap();
+    let qp = host.loopback(QpLimits { inline_receive: 32, ..QpLimits::default() });
+    let mut receiver = host.queues.inline_receiver(qp).unwrap();
+    receiver.receive(region.buffer(0..64).unwrap(), 0).unwrap();
+    std::mem::forget(receiver);
+    let refusal = host.queues.receiver(qp).unwrap().receive((), 1).unwrap_err();
+    assert_eq!(refusal.error, PostError::WrongReceiver);
+}
+
+fn unwinds(work: impl FnOnce()) {
+    assert!(catch_unwind(AssertUnwindSafe(work)).is_err());
+}
+
+#[test]
+fn a_list_whose_edit_unwound_is_refused() {
+    let (card, mut room) = (open(&small()), [ListSlot::new()]);
+    let context = context(&card);
+    let mut host = Host::new(&context);
+    let mut region = host.pd.allocate(2, Access::empty()).unwrap();
+    let qp = host.loopback(QpLimits::default());
+    let mut list = BufferList::of(&mut room, [region.buffer(0..1).unwrap()]);
+    unwinds(|| {
+        list.edit(|buffers| {
+            buffers[0] = region.buffer(1..2).unwrap();
+            resume_unwind(Box::new(()))
+        })
+    });
+    let mut sender = host.queues.sender(qp).unwrap();
+    let mut refusal = sender.send(list, 0).unwrap_err();
+    assert_eq!(refusal.error, PostError::ForeignBuffer);
+    refusal.value.edit(|_| ());
+    sender.send(refusal.value, 0).unwrap();
+}
+
+#[test]
+fn a_reset_that_unwound_takes_no_requests_and_can_be_repeated() {
+    let card = open(&small());
+    let context = context(&card);
+    let mut host = Host::new(&context);
+    let qp = host.loopback(QpLimits::default());
+    (0..2).for_each(|id| host.queues.receiver(qp).unwrap().receive((), id).unwrap());
+    unwinds(|| _ = host.queues.reset(qp, |_| resume_unwind(Box::new(()))));
+    let refusal = host.queues.sender(qp).unwrap().send((), 0).unwrap_err();
+    assert_eq!(refusal.error, PostError::NotConnected);
+    let mut left = Vec::new();
+    host.queues.reset(qp, |completion| left.push(completion.id)).unwrap();
+    assert_eq!(left, [1]);
 }

@@ -119,9 +119,9 @@ impl Scripted for Libmlx4<'_> {
         Ok(())
     }
 
-    fn drain(&mut self) -> Result<bool> {
+    fn drain(&mut self) -> Result<u64> {
         // SAFETY: the peer is open.
-        Ok(checked(unsafe { peer_drain(self.peer) })? != 0)
+        checked(unsafe { peer_drain(self.peer) })
     }
 }
 

@@ -37,8 +37,8 @@ pub(crate) trait Scripted: Side + Send {
     /// Posts one round's steps, `batch` to a call.
     fn follow(&mut self, steps: &[Step], batch: usize) -> Result<()>;
 
-    /// Polls until the queue is empty, and returns whether there was a completion.
-    fn drain(&mut self) -> Result<bool>;
+    /// Polls until the queue is empty, and returns the sum of one more than each id.
+    fn drain(&mut self) -> Result<u64>;
 }
 
 /// The four contenders of one thread.

@@ -261,8 +261,8 @@ impl<'c, S: Syscalls, P: Pool<'c> + Send> Scripted for Ours<'c, S, P> {
         }
     }
 
-    fn drain(&mut self) -> Result<bool> {
-        Ok(black_box(self.apart(|ours| ours.reap(usize::MAX))?) != 0)
+    fn drain(&mut self) -> Result<u64> {
+        self.apart(|ours| ours.reap(usize::MAX))
     }
 }
 

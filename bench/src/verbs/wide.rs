@@ -75,7 +75,14 @@ impl Player<'_> {
         posted?;
         self.card.complete(steps);
         let (polling, polled) = time(|| self.side.drain());
-        ensure!(polled?, "a contender lost its completions");
+        // Only the safe API reports unsignalled requests, whose buffers it hands back.
+        let sum = |all| {
+            (1..).zip(steps).filter(|(_, step)| all || step.signalled).map(|(id, _)| id).sum()
+        };
+        ensure!(
+            [sum(false), sum(true)].contains(&polled?),
+            "a contender lost or invented a completion"
+        );
         Ok(posting + polling)
     }
 

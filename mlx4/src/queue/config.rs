@@ -68,6 +68,15 @@ pub struct QpConfig {
     pub shared_receives: Option<super::Srq>,
 }
 
+impl QpConfig {
+    /// The room that such a queue pair takes on the completion queue that it is created with.
+    pub fn completions(&self) -> u32 {
+        let QpLimits { send_depth, receive_depth, .. } = self.limits;
+        let receives_too = self.receive_cq.is_none() && self.shared_receives.is_none();
+        send_depth.saturating_add(if receives_too { receive_depth } else { 0 })
+    }
+}
+
 /// The rings of a queue pair. They share one buffer, which the kernel divides by the same rules.
 pub(super) struct Geometry {
     pub(super) send: LedgerShape,

@@ -94,7 +94,8 @@ impl CompletionQueue {
 
 impl<S: Syscalls> Queues<'_, S> {
     /// Creates a completion queue with room for at least `capacity` completions: the sum of the
-    /// depths of the queues that will complete on it.
+    /// depths of the queues that will complete on it. [`QpConfig::completions`](super::QpConfig::completions)
+    /// gives a queue pair's share.
     ///
     /// # Errors
     ///
@@ -140,6 +141,8 @@ impl<S: Syscalls> Queues<'_, S> {
         if request.cqe == queue.cqes.capacity() {
             return Ok(());
         }
+        // The card checks that what waits will fit.
+        let ring = self.table.find_mut(cq)?.cqes.write_record();
         let pages = self.context.allocate_pages(&PageRequest::new(shape.bytes()))?;
         let start = pages.bytes.cast::<u8>();
         let private = abi::ResizeCq { buf_addr: address(start) };
@@ -147,8 +150,7 @@ impl<S: Syscalls> Queues<'_, S> {
         unsafe {
             let (_, pages) = create_on(self.context, pages, shape.bytes(), &request, &private)?;
             let queue = self.table.find_mut(cq)?;
-            queue.cqes =
-                Reader::new(queue.cqes.ring().move_to(start, shape), queue.cqes.reserved());
+            queue.cqes = Reader::new(ring.move_to(start, shape), queue.cqes.reserved());
             self.context.backend().free(core::mem::replace(&mut queue.pages, pages));
         }
         Ok(())

@@ -50,7 +50,7 @@ impl<R: Registers> Doorbell<R> {
     /// `value` is [`uar::send_doorbell`], big-endian, for a queue pair of this owner.
     #[inline(always)]
     pub(super) unsafe fn ring(&self, value: u32) {
-        // The last store to a WQE is that of its owner bit, which follows a full barrier.
+        // The last store to a WQE is that of its owner bit, and it is volatile.
         barrier::volatile_to_device();
         // SAFETY: the page is mapped, and the card only runs WQEs that were posted.
         unsafe { self.uar.write32(uar::SEND_DOORBELL, value) };

@@ -182,9 +182,12 @@ impl<'c> BufferList<'c> {
     }
 
     /// Lets `change` write the buffers, set their lengths or exchange them.
+    ///
+    /// If it unwinds, queues refuse the list as [foreign](uverbs::PostError::ForeignBuffer) until it is
+    /// edited again or drained.
     #[inline]
     pub fn edit<T>(&mut self, change: impl FnOnce(&mut [Buffer<'c>]) -> T) -> T {
-        // Should `change` unwind, no queue takes the list until it is edited again.
+        // What was formatted may name buffers that `change` takes away.
         self.context = 0;
         // SAFETY: the list is borrowed exclusively, and `count` writes only the other array.
         unsafe {

@@ -22,6 +22,7 @@ mod poll;
 mod qp;
 mod reader;
 mod receive;
+mod received;
 mod ring;
 mod send;
 mod sge;
@@ -35,6 +36,7 @@ mod transport;
 mod wrap_tests;
 mod xrc;
 
+use core::fmt;
 use core::marker::PhantomData;
 use core::mem::ManuallyDrop;
 use core::ptr::NonNull;
@@ -203,6 +205,12 @@ fn whole_pages<S: Syscalls>(context: &Context<'_, S>, len: usize) -> Result<usiz
 /// A pointer, as a command carries it.
 fn address<T>(pointer: NonNull<T>) -> u64 {
     pointer.expose_provenance().get() as u64
+}
+
+impl<S: Syscalls> fmt::Debug for Queues<'_, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Queues").field("slots_in_use", &self.slots_in_use()).finish_non_exhaustive()
+    }
 }
 
 impl<S: Syscalls> Drop for Queues<'_, S> {

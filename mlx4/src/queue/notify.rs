@@ -20,9 +20,9 @@ impl<S: Syscalls> Queues<'_, S> {
     /// [`PostError::StaleHandle`], or [`PostError::NoNotifications`].
     #[inline]
     pub fn arm(&mut self, cq: Cq, arm: Arm) -> Result<(), PostError> {
-        let queue = self.table.get(cq).ok_or(PostError::StaleHandle)?;
+        let queue = self.table.get_mut(cq).ok_or(PostError::StaleHandle)?;
         let sequence = queue.sequence.ok_or(PostError::NoNotifications)?;
-        let index = queue.cqes.ring().record_arming(arm, sequence);
+        let index = queue.cqes.write_record().record_arming(arm, sequence);
         // SAFETY: the queue is this owner's.
         unsafe { self.doorbell.arm(CqDoorbell::new(arm, sequence, queue.response.cqn, index)) };
         Ok(())

@@ -98,14 +98,8 @@ impl Rights {
     }
 
     #[inline(always)]
-    fn check(self, context: usize, usage: Use) -> Result<(), PostError> {
-        if self.context != context {
-            Err(PostError::ForeignBuffer)
-        } else if usage != Use::Source && !self.is_writable {
-            Err(PostError::NotWritable)
-        } else {
-            Ok(())
-        }
+    fn why_unfit(self, context: usize) -> PostError {
+        if self.context == context { PostError::NotWritable } else { PostError::ForeignBuffer }
     }
 }
 
@@ -213,10 +207,13 @@ impl<'c> Pieces<'c> for Buffer<'c> {
     #[inline(always)]
     fn measure(&self, context: usize, usage: Use) -> Result<u64, PostError> {
         // One comparison passes a buffer; only a refusal needs to know why.
-        let is_source = usage == Use::Source;
-        if !if is_source { self.is_source_for(context) } else { self.is_sink_for(context) } {
+        let is_fit = match usage {
+            Use::Source => self.is_source_for(context),
+            Use::Sink | Use::Receive => self.is_sink_for(context),
+        };
+        if !is_fit {
             core::hint::cold_path();
-            return Rights::of(self).check(context, usage).and(Err(PostError::NotWritable));
+            return Err(Rights::of(self).why_unfit(context));
         }
         Ok(self.len() as u64)
     }
@@ -248,7 +245,8 @@ impl<'c> Pieces<'c> for BufferList<'c> {
     #[inline(always)]
     fn measure(&self, context: usize, usage: Use) -> Result<u64, PostError> {
         let Some((rights, bytes)) = self.summary() else { return Ok(0) };
-        rights.check(context, usage).map(|()| bytes)
+        let is_fit = rights.context == context && (rights.is_writable || usage == Use::Source);
+        if is_fit { Ok(bytes) } else { Err(rights.why_unfit(context)) }
     }
 
     #[inline(always)]

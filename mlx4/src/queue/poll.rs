@@ -9,11 +9,11 @@ use super::completion::{self, Part};
 use super::cq::CompletionQueue;
 use super::held::Held;
 use super::hints::side_path;
-use super::ledger::{Ledger, Retired, bytes_placed};
+use super::ledger::{Ledger, Retired};
 use super::qp::QueuePair;
 use super::reader::Written;
 use super::table::Numbered;
-use super::{Completion, Cq, QpId, Queues, Srq, srq};
+use super::{Completion, Cq, QpId, Queues, Srq, received, srq};
 use crate::hw::cqe::Cqe;
 
 /// The completions that are waiting on a queue. After a `None`, more may arrive.
@@ -130,9 +130,7 @@ unsafe fn release_plain<'c>(pair: &mut QueuePair, written: Written) -> Option<(P
             }
         } else if written.is_good_receive() && receive.oldest_is_plain() {
             let mut retired = receive.retire_short();
-            if let Some(Some(buffer)) = retired.held.as_buffer() {
-                buffer.fit(bytes_placed(cqe));
-            }
+            received::settle(&mut retired.held, cqe, None);
             return Some((Part::Last, retired));
         }
     }

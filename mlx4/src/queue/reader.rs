@@ -11,8 +11,8 @@ const PREFETCH_DISTANCE: usize = 2048;
 
 /// A ring of CQEs, and the place of the next.
 ///
-/// The card reads the ring's record only to avoid an overrun. So the record may lag by as many entries
-/// as the ring has to spare, and is written once for that many.
+/// Unless the queue is armed or resized, the card reads the ring's record only to avoid an overrun. So
+/// the record may lag by as many entries as the ring has to spare, and is written once for that many.
 #[repr(C)]
 pub(super) struct Reader {
     next: NonNull<Cqe>,
@@ -102,9 +102,9 @@ impl Reader {
         }
     }
 
-    /// The ring, with its record up to date.
+    /// Brings the record up to date, and returns the ring.
     #[inline(always)]
-    pub(super) fn ring(&self) -> CqeRing {
+    pub(super) fn write_record(&mut self) -> CqeRing {
         let to_go =
             (self.stop.addr().get() - self.next.addr().get()) >> self.stride.trailing_zeros();
         self.ring.consume_until(self.stop_index.wrapping_sub(to_go as u32));
@@ -121,12 +121,12 @@ impl Reader {
     }
 
     pub(super) fn set_reserved(&mut self, reserved: u32) {
-        *self = Self::new(self.ring(), reserved);
+        *self = Self::new(self.write_record(), reserved);
     }
 
     /// See [`CqeRing::purge`].
     pub(super) fn purge(&mut self, is_doomed: impl FnMut(&Cqe) -> bool) {
-        self.ring().purge(is_doomed);
+        self.write_record().purge(is_doomed);
         *self = Self::new(self.ring, self.reserved());
     }
 }

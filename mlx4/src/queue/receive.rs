@@ -16,7 +16,7 @@ use crate::barrier;
 /// Posts receives on one queue pair, and shows them to the card once, when it is dropped.
 pub struct Receiver<'q, 'c> {
     pair: &'q mut QueuePair,
-    /// Ahead of the ledger's. If this is forgotten, the card never hears of those receives.
+    /// Ahead of the ledger's. If this is forgotten, the receives between them leak unseen by the card.
     head: Head,
     bounds: Bounds,
     posted: PhantomData<&'q mut Buffer<'c>>,
@@ -141,10 +141,16 @@ impl<'c> InlineReceiver<'_, 'c> {
             return Err(Rejected { error: PostError::NoRoomForInline, value: into });
         }
         // One at a time, since the ledger's own depth is zero to keep a plain receiver out.
-        self.0.post(into, id, |pair| match pair.receive.room_within(pair.limits.receive_depth) {
-            0 => Err(PostError::Full),
-            _ => Ok(1),
-        })
+        self.0.post(into, id, |pair| {
+            match pair.receive.room_within(pair.limits.receive_depth) {
+                0 => Err(PostError::Full),
+                _ => Ok(1),
+            }
+        })?;
+        // Were this forgotten, the slot would stay cleared for one.
+        // SAFETY: the head is this ledger's.
+        unsafe { self.0.pair.receive.commit(self.0.head) };
+        Ok(())
     }
 }
 

@@ -13,7 +13,7 @@ use super::completion::Discard;
 use super::ledger::{Entry, Marks, Retired};
 use super::payload::{Bounds, Pieces, place_scatter_list};
 use super::ring::Ring;
-use super::{Completion, QpId, Queues, Srq, receive};
+use super::{Completion, QpId, Queues, Srq, receive, received};
 use crate::hw::cqe::Cqe;
 use crate::hw::wqe::SrqNextSegment;
 
@@ -86,7 +86,9 @@ impl SharedRing {
         // SAFETY: the slot is posted, and is the one that the card reports.
         unsafe {
             self.free(entry);
-            Some(entry.as_mut().take_received(cqe, 0))
+            let mut retired = entry.as_mut().take();
+            received::settle(&mut retired.held, cqe, None);
+            Some(retired)
         }
     }
 

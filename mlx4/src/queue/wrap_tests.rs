@@ -100,6 +100,6 @@ fn a_completion_queue_is_purged_resized_and_read() {
             assert!(lag & MASK_24 <= 2, "the record lags by more than the ring has to spare");
         }
         assert!(reader.peek().is_none());
-        assert_eq!(reader.ring().consumer_index(), (first + 7) as u32 & MASK_24);
+        assert_eq!(reader.write_record().consumer_index(), (first + 7) as u32 & MASK_24);
     }
 }

@@ -56,7 +56,10 @@ pub(super) fn a_full_queue_has_a_completion_coming<S: Syscalls>(bench: &Bench<'_
         ensure!(link.next_near()?.id == 30);
     }
     let mut receives = link.queues.receiver(link.far)?;
-    (0..3).try_for_each(|id| receives.receive((), id))?;
+    for id in 0..3 {
+        ensure!(u64::from(receives.room()) == 3 - id);
+        receives.receive((), id)?;
+    }
     ensure!(
         handed_back!(receives.receive(target.buffer(0..1)?, 3), Error::Post(PostError::Full))
             .capacity()

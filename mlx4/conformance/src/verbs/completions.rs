@@ -49,6 +49,20 @@ pub(super) fn a_resize_keeps_what_waits<S: Syscalls>(bench: &Bench<'_, S>) -> Ou
     Ok(())
 }
 
+pub(super) fn a_queue_shrinks_below_what_it_has_seen<S: Syscalls>(bench: &Bench<'_, S>) -> Outcome {
+    let mut slots = slots();
+    let mut lab = Lab::new(bench, &mut slots)?;
+    let (pair, cq) = (lab.pair::<Reliable>(small())?, lab.receives);
+    for id in 0..45 {
+        if id == 40 {
+            lab.resize_cq(cq, 31)?;
+        }
+        lab.deliver(pair, id)?;
+        ensure!(lab.received()?.id == id);
+    }
+    Ok(())
+}
+
 pub(super) fn an_armed_queue_notifies_once<S: Syscalls>(bench: &Bench<'_, S>) -> Outcome {
     let mut slots = slots();
     let mut lab = Lab::with(bench, &mut slots, &NOTIFYING)?;
@@ -59,6 +73,7 @@ pub(super) fn an_armed_queue_notifies_once<S: Syscalls>(bench: &Bench<'_, S>) ->
         // Arming late must not miss what came before.
         if round % 2 == 0 {
             lab.arm(cq, Arm::Any)?;
+            ensure!(lab.next_notification(A_WHILE)?.is_none());
         }
         lab.deliver(pair, 0)?;
         if round % 2 == 1 {

@@ -61,6 +61,7 @@ pub(crate) fn cases<S: Syscalls>() -> impl Iterator<Item = Case<S>> {
         xrc: [one_connection_reaches_every_queue, a_queue_pair_lives_while_it_is_open],
         completions: [
             a_resize_keeps_what_waits,
+            a_queue_shrinks_below_what_it_has_seen,
             an_armed_queue_notifies_once,
             moderation_holds_a_notification_back,
             timestamps_follow_the_clock,

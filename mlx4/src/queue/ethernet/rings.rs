@@ -102,19 +102,19 @@ impl<'c, S: Syscalls, B> Rings<'c, S, B> {
         unsafe {
             let cq_record = start.add(records).cast::<CqRecord>();
             let polled = CreateCqEx { comp_channel: -1, ..CreateCqEx::default() };
-            let cq = match CompletionQueue::create(context, cq_shape, polled, plan.node, cq_record)
-            {
-                Ok(cq) => cq,
-                Err(error) => {
-                    context.backend().free(pages);
-                    return Err(error);
-                }
-            };
+            let mut cq =
+                match CompletionQueue::create(context, cq_shape, polled, plan.node, cq_record) {
+                    Ok(cq) => cq,
+                    Err(error) => {
+                        context.backend().free(pages);
+                        return Err(error);
+                    }
+                };
             let held = start.add(records + page_size).cast::<Option<B>>();
             (0..cells).for_each(|cell| held.add(cell).write(None));
             let wqes = Ring::new(start.add(plan.offset), plan.ring);
             Ok(Self {
-                places: Places { wqes, cqes: cq.cqes.ring(), held },
+                places: Places { wqes, cqes: cq.cqes.write_record(), held },
                 segments: plan.segments as usize,
                 context,
                 start,

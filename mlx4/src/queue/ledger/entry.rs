@@ -3,12 +3,10 @@
 use core::mem::{ManuallyDrop, MaybeUninit};
 use core::num::NonZero;
 use core::ptr::NonNull;
-use core::slice;
 
 use bitflags::bitflags;
 
 use crate::hw::U16;
-use crate::hw::cqe::{Cqe, ReceiveOpcode};
 use crate::hw::wqe::CHUNK;
 use crate::queue::held::{Held, Words};
 use crate::queue::ring::Ring;
@@ -201,43 +199,4 @@ impl Entry {
         // SAFETY: the caller's contract, and the mark tells what it holds.
         Retired { id: self.id, held: unsafe { Held::from_parts(self.held, is_list) } }
     }
-
-    /// Vacates a receive, whose buffers are cut to the bytes that they got.
-    ///
-    /// # Safety
-    ///
-    /// As for [`take`](Self::take). `cqe` reports it, and its WQE has room for `inline` bytes.
-    #[inline(always)]
-    pub(in crate::queue) unsafe fn take_received<'c>(
-        &mut self,
-        cqe: &Cqe,
-        inline: u32,
-    ) -> Retired<'c> {
-        // SAFETY: the caller's contract.
-        let mut retired = unsafe { self.take() };
-        let mut len = if cqe.opcode() == Cqe::OPCODE_ERROR { 0 } else { bytes_placed(cqe) };
-        if let Some(Some(buffer)) = retired.held.as_buffer() {
-            if inline == 0 || cqe.owner_opcode & Cqe::IS_INLINE == 0 {
-                buffer.fit(len);
-            } else {
-                core::hint::cold_path();
-                // SAFETY: the card has written the message over the WQE, and finished.
-                let message =
-                    unsafe { slice::from_raw_parts(self.wqe().as_ptr(), inline.min(len) as usize) };
-                let _checked_when_posted = buffer.set(message);
-            }
-        }
-        if let Some(mut list) = retired.held.take_list() {
-            list.edit(|buffers| buffers.iter_mut().for_each(|buffer| len -= buffer.fit(len)));
-            retired.held = Held::list(list);
-        }
-        retired
-    }
-}
-
-/// What a receive that succeeded put in its buffers. A write with immediate data takes a receive, but
-/// its bytes go elsewhere.
-#[inline(always)]
-pub(in crate::queue) fn bytes_placed(cqe: &Cqe) -> u32 {
-    if cqe.opcode() == ReceiveOpcode::WriteImmediate as u8 { 0 } else { cqe.byte_count.get() }
 }

@@ -12,9 +12,10 @@ use uverbs::Ticket;
 use zerocopy::transmute;
 
 use self::entry::Label;
-pub(super) use self::entry::{Entry, Marks, Retired, bytes_placed};
+pub(super) use self::entry::{Entry, Marks, Retired};
 use super::held::Held;
 use super::hints::prefetch;
+use super::received;
 use super::ring::{Ring, Shape};
 use crate::hw::cqe::Cqe;
 use crate::hw::wqe::{CHUNK, ControlSegment};
@@ -144,7 +145,7 @@ impl Ledger {
         self.room_within(self.depth)
     }
 
-    /// How many requests were ever posted.
+    /// How many requests were posted, as the card counts them.
     #[inline(always)]
     pub(super) fn posted(&self) -> u16 {
         self.index(self.head, self.head_lap)
@@ -429,6 +430,12 @@ impl Ledger {
     #[inline(always)]
     pub(super) unsafe fn retire_received<'c>(&mut self, cqe: &Cqe, inline: u32) -> Retired<'c> {
         // SAFETY: the caller's contract.
-        unsafe { self.pass_any().take_received(cqe, inline) }
+        unsafe {
+            let entry = self.pass_any();
+            let wqe = NonNull::slice_from_raw_parts(entry.wqe(), inline as usize);
+            let mut retired = entry.take();
+            received::settle(&mut retired.held, cqe, (inline != 0).then_some(wqe));
+            retired
+        }
     }
 }
