@@ -127,9 +127,7 @@ impl Soak {
             Ending::Removal => model.model(|card| card.remove()),
             Ending::Hang => faults.beneath.0.fail(When::next(1), Verdict::Hang),
         }
-        if !workload.finish()? {
-            return Ok(());
-        }
+        workload.finish()?;
         context.sweep()?;
         // The first export leaves a marker in a slot, until the file closes.
         assert!(context.slots_in_use() <= 1, "{} slots are taken", context.slots_in_use());

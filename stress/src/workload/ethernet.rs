@@ -1,9 +1,8 @@
 //! Raw frames, looped back through the card's second port.
 
-use mlx4::command::Verb;
 use mlx4::ethernet::{Delivery, Frame, Rule, RxConfig, RxGroup, TxConfig, TxQueue};
 use mlx4::sys::Syscalls;
-use mlx4::{Buffer, Errno, Error, Pool, PoolCache, heapless};
+use mlx4::{Buffer, Error, Pool, PoolCache, heapless};
 
 use super::{BUFFER_SIZE, DEPTH, Trust, Workload};
 use crate::Noise;
@@ -19,14 +18,12 @@ pub(super) struct Lane<'c, S: Syscalls> {
     tx: Option<TxQueue<'c, S>>,
     unsent: heapless::Vec<Frame<Buffer<'c>>, 8>,
     cache: PoolCache<'c>,
-    /// A queue's creation has failed. If its undoing failed too, it stays until the file closes.
-    pub(super) may_be_littered: bool,
 }
 
 impl<'c, S: Syscalls> Lane<'c, S> {
     pub(super) fn new(pool: &Pool<'c>) -> Result<Self, Error> {
         let (unsent, cache) = (heapless::Vec::new(), pool.cache(2)?);
-        Ok(Self { rx: None, tx: None, unsent, cache, may_be_littered: false })
+        Ok(Self { rx: None, tx: None, unsent, cache })
     }
 
     pub(super) fn take_down(&mut self) -> Result<(), Error> {
@@ -96,27 +93,47 @@ impl<'c, S: Syscalls> Workload<'c, S> {
     fn rebuild_lane(&mut self, noise: &mut Noise<'_>) -> Result<(), Error> {
         let lane = &mut self.lane;
         lane.take_down()?;
+        // A work queue that a failed undo left keeps its block of numbers open, as under Linux.
+        self.pd.context().sweep()?;
         let (queues, segments) = (1 + noise.below(2), 1 + noise.below(2) as u32);
         let rx = RxConfig { port: PORT, queues, depth: DEPTH / 2, segments, ..RxConfig::default() };
         let (inline, delivery) = (noise.pick(&[0, 100]), Delivery::Port);
         let tx =
             TxConfig { port: PORT, depth: DEPTH, segments: 2, inline, delivery, ..<_>::default() };
-        let mut build = || {
-            lane.rx
-                .insert(RxGroup::new(&self.pd, &rx, &mut lane.cache)?)
-                .steer(Rule::Promiscuous)?;
-            TxQueue::new(&self.pd, &tx)
-        };
-        match build() {
-            Ok(tx) => lane.tx = Some(tx),
-            // A work queue that was left behind keeps its block of numbers open, as under Linux.
-            Err(Error::Pin { verb: Verb::CreateWq, fault, .. })
-                if lane.may_be_littered && fault.errno == Errno::EINVAL => {}
-            Err(error) => {
-                lane.may_be_littered = true;
-                return Err(error);
-            }
-        }
+        lane.rx.insert(RxGroup::new(&self.pd, &rx, &mut lane.cache)?).steer(Rule::Promiscuous)?;
+        lane.tx = Some(TxQueue::new(&self.pd, &tx)?);
         Ok(())
     }
+}
+
+/// From each call in turn, every call fails: those that make queues, and those that would undo them.
+#[test]
+fn a_sweep_ends_the_queues_that_a_drop_could_not() {
+    use mlx4::sys::{Injector, When};
+
+    use crate::rig;
+
+    let (model, faults) =
+        (mlx4_sim::SimPlatform::new(&rig::options(&mut Noise(&[]))), Injector::new());
+    let trial = |card: &rig::Card<'_>, passing| {
+        rig::with_context(card, &faults, |context| {
+            let pd = context.create_pd()?;
+            let pool = pd.allocate_pool(&mlx4::PoolConfig::new(32, BUFFER_SIZE))?;
+            let held = || (card.slots_in_use(), model.model(|card| card.host().allocated_bytes()));
+            let (mut cache, before) = (pool.cache(2)?, held());
+            faults.fail(When::Calls(passing..u64::MAX), mlx4::Errno::EIO);
+            let rx = RxConfig { port: PORT, queues: 2, depth: DEPTH, ..RxConfig::default() };
+            drop(RxGroup::<_>::new(&pd, &rx, &mut cache).and_then(|mut group| {
+                group.steer(Rule::Promiscuous)?;
+                TxQueue::<_>::new(&pd, &TxConfig { port: PORT, depth: DEPTH, ..<_>::default() })
+            }));
+            let failures = faults.disarm();
+            context.sweep()?;
+            assert_eq!(held(), before, "after {passing} calls");
+            Ok(failures)
+        })
+    };
+    let trials = |card: &rig::Card<'_>| (0..).take_while(|&n| trial(card, n).unwrap() != 0).count();
+    assert!(rig::with_card(&model, &mlx4::native::CommandInjector::new(), trials).unwrap() > 20);
+    assert_eq!(model.model(|card| card.take_violations()), []);
 }

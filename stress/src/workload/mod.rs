@@ -195,9 +195,8 @@ impl<'c, S: Syscalls> Workload<'c, S> {
         self.queues.cq_response(self.cq).map(|cq| cq.cqn).into_iter().chain(pairs).collect()
     }
 
-    /// Takes everything down, and checks that each buffer has come back. Says whether the card must
-    /// now be as it was before.
-    pub(crate) fn finish(mut self) -> Result<bool, Error> {
+    /// Takes everything down, and checks that each buffer has come back.
+    pub(crate) fn finish(mut self) -> Result<(), Error> {
         self.poll(256)?;
         self.lane.take_down()?;
         (0..self.links.len()).try_for_each(|link| self.take_down(link))?;
@@ -210,6 +209,6 @@ impl<'c, S: Syscalls> Workload<'c, S> {
         (0..self.targets.len()).for_each(|target| self.check_target(target));
         drop(self.queues);
         assert_eq!(self.pool.available(), BUFFERS, "buffers were lost or doubled");
-        Ok(!self.lane.may_be_littered)
+        Ok(())
     }
 }

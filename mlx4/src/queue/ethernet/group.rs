@@ -111,7 +111,7 @@ impl<'c, S: Syscalls, B: FrameBuffer> RxGroup<'c, S, B> {
     /// The queues of a group need consecutive numbers, so of two threads that create groups on one
     /// context at the same time, one may fail and have to try again. If a creation fails and cannot
     /// be undone either, its block of numbers stays open, and the context gets no further group of
-    /// several queues.
+    /// several queues until [`Context::sweep`] succeeds.
     ///
     /// # Errors
     ///
@@ -223,8 +223,7 @@ impl<S: Syscalls, B> Drop for RxGroup<'_, S, B> {
         if context.is_inherited() {
             return;
         }
-        // If this fails, so does the end of each queue, which then keeps its memory.
-        let _ = self.steering.close();
+        self.steering.retire();
         // SAFETY: this is the last use of the queues, and of their pages, which the card never had.
         unsafe {
             ptr::drop_in_place(self.queues.as_ptr());

@@ -7,7 +7,7 @@ use core::slice;
 
 use uverbs::abi::{CreateCqEx, DestroyCq, DestroyQp, DestroyWq};
 use uverbs::sys::{PageRequest, Pages, Placement, Syscalls};
-use uverbs::{Error, Hold};
+use uverbs::{Error, Hold, Object, Remains};
 
 use crate::hw::uar::CqRecord;
 use crate::queue::cq::CompletionQueue;
@@ -170,14 +170,16 @@ impl<S: Syscalls, B> Drop for Rings<'_, S, B> {
         if self.context.is_inherited() {
             return;
         }
-        // SAFETY: this is the last use. What could not be destroyed is never freed, and its buffers
-        // stay out for good.
+        // SAFETY: this is the last use. The buffers of a queue that is left stay out for good.
         unsafe {
             let _ = self.close(drop);
-            if let Some((cq, pages, _pd_lives_on)) = self.owned.take() {
-                [cq.pages, pages]
-                    .into_iter()
-                    .for_each(|pages| self.context.backend().abandon(pages));
+            if let Some((cq, pages, pd)) = self.owned.take() {
+                let object = self.reader.map(|reader| match reader {
+                    Reader::Qp(handle) => Object::Qp(handle),
+                    Reader::Wq(handle) => Object::Wq(handle),
+                });
+                let cq = Remains { object: Some(Object::Cq(cq.handle)), pages: Some(cq.pages) };
+                self.context.retire([Remains { object, pages: Some(pages) }, cq], Some(pd));
             }
         }
     }

@@ -7,7 +7,7 @@ use uverbs::abi::{
     ModifyQp, QPT_RAW_PACKET, QpAttrMask as Mask,
 };
 use uverbs::sys::Syscalls;
-use uverbs::{Error, Hold, QpState};
+use uverbs::{Error, Hold, Object, QpState, Remains};
 use zerocopy::IntoBytes;
 
 use super::{Rule, RxConfig, explain};
@@ -123,6 +123,22 @@ impl<'c, S: Syscalls> Steering<'c, S> {
         unsafe { self.context.destroy(&DestroyFlow { comp_mask: 0, flow_handle: flow.handle }) }?;
         self.flows.retain(|&other| other != flow);
         Ok(())
+    }
+
+    /// Destroys whatever is left, or else leaves it to [`Context::sweep`].
+    pub(super) fn retire(&mut self) {
+        if self.close().is_ok() {
+            return;
+        }
+        let remains = |object| Remains { object, pages: None };
+        // SAFETY: the objects and the hold are ours, and each is forgotten here.
+        unsafe {
+            while let Some(flow) = self.flows.pop() {
+                self.context.retire([Some(Object::Flow(flow.handle)), None].map(remains), None);
+            }
+            let objects = [self.qp.take().map(Object::Qp), self.table.take().map(Object::Table)];
+            self.context.retire(objects.map(remains), self.pd.take());
+        }
     }
 
     /// Destroys whatever is left, and can be repeated.
