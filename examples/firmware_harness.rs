@@ -13,7 +13,7 @@ use mlx4_sim::{Options, SimPlatform};
 /// The firmware must take a region's rights away when asked to, and leave them if it refuses.
 fn rights_can_be_revoked(platform: impl Platform) -> Result<()> {
     let faults = CommandInjector::new();
-    let mut card_slots = [CardSlot::EMPTY; Profile::SMALLEST.slots()];
+    let mut card_slots = [const { CardSlot::new() }; Profile::SMALLEST.slots()];
     let card = Card::open(Hooked::new(platform, &faults), &Profile::SMALLEST, &mut card_slots)?;
     // SAFETY: the command does nothing.
     unsafe { card.execute(Command::new(Opcode::Nop, 0), &mut []) }?;

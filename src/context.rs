@@ -30,6 +30,14 @@ pub struct Context<'s, P: Provider> {
     events: Option<u32>,
 }
 
+impl<P: Provider> core::fmt::Debug for Context<'_, P> {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        f.debug_struct("Context")
+            .field("slots_in_use", &self.slots_in_use())
+            .finish_non_exhaustive()
+    }
+}
+
 impl<'s, P: Provider> Context<'s, P> {
     /// Creates a context on a freshly opened file. Each protection domain and each region will take
     /// one of `slots`.

@@ -49,6 +49,8 @@ mod error;
 mod event;
 mod holdings;
 mod link;
+#[cfg(all(feature = "linux", target_os = "linux"))]
+pub mod linux;
 mod memory;
 mod mr;
 mod pd;
@@ -85,8 +87,6 @@ pub use qp::{
     Attachment, ConnectOptions, Endpoint, Migration, Path, QpChange, QpControl, QpStatus, QpType,
     Route, Transition,
 };
-#[cfg(all(feature = "linux", target_os = "linux"))]
-pub use sys::linux;
 pub use sys::{Blocks, Contiguity, PageKind};
 pub use table::{Hold, Slot};
 pub use ticket::Ticket;

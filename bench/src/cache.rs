@@ -11,8 +11,7 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, ensure};
 use fastrand::Rng;
 use mlx4::{
-    Access, Cache, CacheLimits, CacheSlot, Cached, Context, Error, Memory, OwnedCache, Provider,
-    Slot,
+    Access, Cache, CacheLimits, CacheSlot, Cached, Context, Error, Memory, OwnedCache, Slot,
 };
 use mlx4_sim::SimCard;
 
@@ -126,7 +125,7 @@ fn contender<'a>(
 
 /// Opaque, so that the compiler cannot cancel a get against its release.
 #[inline(always)]
-fn use_key(keys: &Cached<'_, '_, impl Provider>) -> u32 {
+fn use_key(keys: &Cached<'_, '_, impl mlx4::sys::Syscalls>) -> u32 {
     black_box(());
     keys.lkey()
 }

@@ -93,7 +93,7 @@ impl Device {
 
 /// Brings up the card of `platform` for a program, and shuts it down afterwards.
 pub(crate) fn drive(platform: impl Platform, program: impl Session) -> anyhow::Result<()> {
-    let mut slots = vec![CardSlot::EMPTY; Profile::DEFAULT.slots()];
+    let mut slots = vec![CardSlot::new(); Profile::DEFAULT.slots()];
     let card = Card::open(platform, &Profile::DEFAULT, &mut slots)?;
     card.wait_for_port(1, PORT_PATIENCE)?;
     program.run(&|| card.file())?;

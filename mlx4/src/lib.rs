@@ -108,11 +108,11 @@ pub use queue::*;
 pub use uverbs::linux;
 // What only a provider needs stays in `uverbs`.
 pub use uverbs::{
-    Access, Allocation, Attachment, Blocks, Buffer, CacheLimits, CacheSlot, CacheStats, Cached,
+    Access, Allocation, Attachment, Blocks, Buffer, CacheLimits, CacheSlot, CacheStats,
     ConnectOptions, Contiguity, Endpoint, Errno, Error, Event, EventKind, Extent, Fault, Gid,
     Grant, LinkLayer, LinkSettings, Mac, Memory, Migration, Mtu, NextHop, PageKind, Pool,
-    PoolCache, PoolConfig, Port, PortState, PostError, Provider, QpChange, QpState, QpStatus,
-    QpType, RegisterError, Rejected, RemoteRegion, Route, Slot, Subject, Token, WindowType, Work,
+    PoolCache, PoolConfig, Port, PortState, PostError, QpChange, QpState, QpStatus, QpType,
+    RegisterError, Rejected, RemoteRegion, Route, Slot, Subject, Token, WindowType, Work,
     WorkError, WorkStatus, command, sys,
 };
 // Their types and traits are part of this API.
@@ -127,3 +127,6 @@ macro_rules! on_mlx4 {
 
 on_mlx4!(Context, Pd, Region, ImportedRegion, DeadRegion, Change, Reregistered, ReregError);
 on_mlx4!(Cache, OwnedCache, Window, FastRegion);
+
+/// [`uverbs::Cached`] on an mlx4 card with backend `S`.
+pub type Cached<'a, 'c, S> = uverbs::Cached<'a, 'c, Mlx4<S>>;

@@ -39,13 +39,13 @@ impl Operation {
     }
 
     /// Which kind of call it is.
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> OperationKind {
         match self {
             Self::Write(request) | Self::Ioctl(request) => request.verb().into(),
-            Self::Map(_) => Kind::Map,
-            Self::Allocate(_) => Kind::Allocate,
-            Self::MarkForFork { .. } => Kind::MarkForFork,
-            Self::Other(_) => Kind::Other,
+            Self::Map(_) => OperationKind::Map,
+            Self::Allocate(_) => OperationKind::Allocate,
+            Self::MarkForFork { .. } => OperationKind::MarkForFork,
+            Self::Other(_) => OperationKind::Other,
         }
     }
 }
@@ -53,7 +53,7 @@ impl Operation {
 /// An [`Operation`] without its arguments, which is what an [`Injector`](super::Injector) tells
 /// apart. A [`Verb`] converts into one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum OperationKind {
     /// A command, in either framing.
     Command(Verb),
     /// [`Operation::Map`].
@@ -66,7 +66,7 @@ pub enum Kind {
     Other,
 }
 
-impl From<Verb> for Kind {
+impl From<Verb> for OperationKind {
     fn from(verb: Verb) -> Self {
         Self::Command(verb)
     }

@@ -5,7 +5,7 @@ use core::ops::Range;
 
 use spin::Mutex;
 
-use super::{Hook, Kind, Operation};
+use super::{Hook, Operation, OperationKind};
 use crate::Fault;
 
 /// Which of the calls that an [`Injector`] counts are to fail. They count from zero.
@@ -60,7 +60,7 @@ impl When {
 /// let hit = [(); 4].map(|()| faults.decide(Verb::RegMr).is_some());
 /// assert_eq!(hit, [false, false, true, false]);
 /// ```
-pub struct Injector<K = Kind, E = Fault>(Mutex<Option<Rule<K, E>>>);
+pub struct Injector<K = OperationKind, E = Fault>(Mutex<Option<Rule<K, E>>>);
 
 struct Rule<K, E> {
     kind: Option<K>,

@@ -6,8 +6,6 @@
 mod hook;
 mod hooked;
 mod inject;
-#[cfg(all(feature = "linux", target_os = "linux"))]
-pub mod linux;
 mod pages;
 mod registers;
 mod trace;
@@ -17,7 +15,7 @@ use core::ops::Range;
 use core::ptr::NonNull;
 use core::time::Duration;
 
-pub use hook::{Hook, Kind, Operation};
+pub use hook::{Hook, Operation, OperationKind};
 pub use hooked::Hooked;
 pub use inject::{Injector, When};
 pub use pages::{

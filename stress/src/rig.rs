@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mlx4::native::{self, Profile};
 use mlx4::{Context, Error, Slot, sys};
-use mlx4_sim::{Config, Execution, Link, Options, SimPlatform};
+use mlx4_sim::{Config, Execution, Options, SimPlatform};
 
 use crate::Noise;
 
@@ -20,7 +20,7 @@ const PROFILE: Profile = Profile { command_timeout: Duration::ZERO, qps: 32, ..P
 pub(crate) fn options(noise: &mut Noise<'_>) -> Options {
     // A small firmware area, to start fast.
     let mut card = Config { firmware_pages: 1, ..Config::default() };
-    card.ports[1].link = Link::Ethernet;
+    card.ports[1].link = mlx4::LinkLayer::Ethernet;
     let card = if noise.one_in(3) { card.with_32_byte_cqes() } else { card };
     let card = if noise.one_in(4) { card.without_blueflame() } else { card };
     let deferred = Execution::Deferred { seed: noise.byte().into() };
@@ -39,7 +39,7 @@ pub(crate) fn with_card<T>(
     hook: &dyn native::Hook,
     body: impl FnOnce(&Card<'_>) -> T,
 ) -> Result<T, Error> {
-    let mut slots = vec![native::CardSlot::EMPTY; PROFILE.slots()];
+    let mut slots = vec![native::CardSlot::new(); PROFILE.slots()];
     // SAFETY: the card reaches only the platform's own memory, and no reference covers that while
     // the model runs.
     let platform = unsafe { native::Hooked::forging(model.clone(), hook) };

@@ -46,7 +46,7 @@ const IMPATIENT: Profile =
 #[test]
 fn a_clean_shutdown_needs_no_reset_and_returns_every_page() {
     let platform = SimPlatform::new(&small());
-    let mut slots = [CardSlot::EMPTY; Profile::SMALLEST.slots()];
+    let mut slots = [const { CardSlot::new() }; Profile::SMALLEST.slots()];
     let card = Card::open(platform.clone(), &Profile::SMALLEST, &mut slots).unwrap();
     assert_eq!(memory_held(&platform).0, card.dma_bytes());
     let commands = record(&platform);
@@ -100,7 +100,7 @@ fn a_refusal_at_any_step_of_shutdown_still_returns_every_page() {
     let [_, stop] = life_cycle();
     for step in 0..stop.len() {
         let platform = SimPlatform::new(&small());
-        let mut slots = [CardSlot::EMPTY; IMPATIENT.slots()];
+        let mut slots = [const { CardSlot::new() }; IMPATIENT.slots()];
         let card = Card::open(platform.clone(), &IMPATIENT, &mut slots).unwrap();
         interfere(&platform, step, Verdict::Fail(Status::InternalError));
         assert_eq!(errno(card.close()), Errno::EIO);
@@ -127,7 +127,7 @@ fn a_profile_that_cannot_work_is_refused_by_name() {
     let attempt = |profile: Profile, slots: usize| {
         let platform = SimPlatform::new(&small());
         let error =
-            Card::open(platform.clone(), &profile, &mut vec![CardSlot::EMPTY; slots]).map(drop);
+            Card::open(platform.clone(), &profile, &mut vec![CardSlot::new(); slots]).map(drop);
         assert_given_back(&platform);
         error.unwrap_err().to_string()
     };

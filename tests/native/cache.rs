@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use mlx4::native::File;
 use mlx4::{
-    Access, CacheLimits, CacheSlot, Cached, Cq, Error, Mlx4, OwnedCache, Pd, Qp, QpConfig,
-    QueueSlot, Queues, Region, RemoteRegion,
+    Access, CacheLimits, CacheSlot, Cached, Cq, Error, OwnedCache, Pd, Qp, QpConfig, QueueSlot,
+    Queues, Region, RemoteRegion,
 };
 use mlx4_sim::{Options, SimPlatform};
 use proptest::prelude::*;
@@ -191,7 +191,7 @@ impl<'c, 'a> Mover<'c, 'a> {
     /// Uses every right that was asked for, and tries for a byte and a right more.
     fn exercise(
         &mut self,
-        keys: &Cached<'_, 'c, Mlx4<Backend<'a>>>,
+        keys: &Cached<'_, 'c, Backend<'a>>,
         range: Range<usize>,
         access: Access,
     ) {

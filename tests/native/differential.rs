@@ -15,8 +15,8 @@ use mlx4::hw::mpt::Mpt;
 use mlx4::hw::qp::{NOTIFY_DRAINED, OptionalParameters, QpMailbox};
 use mlx4::hw::{U32, U64};
 use uverbs::abi::{CreateQp, DestroyCq, DestroyQp, ModifyQp, QpAttrMask as Mask, QpDest, QpState};
+use uverbs::linux::Linux;
 use uverbs::sys::Syscalls;
-use uverbs::sys::linux::Linux;
 use uverbs::{Access, Allocation, WindowType};
 
 use crate::rig::{

@@ -12,7 +12,7 @@ use mlx4::native::{self, Card, CommandInjector, Profile, Resource, ResourceInjec
 use mlx4::{QpConfig, QueueSlot, Queues};
 use mlx4_sim::{Options, SimPlatform};
 use uverbs::command::{Request, Verb};
-use uverbs::sys::{self, Injector, Kind, Syscalls, Tracer, When};
+use uverbs::sys::{self, Injector, OperationKind, Syscalls, Tracer, When};
 use uverbs::{Access, Errno, Error, Slot};
 
 use crate::rig::{Context, PAGE, context, errno, fault, memory_held, open, refuse, small};
@@ -22,7 +22,7 @@ type HookedCard<'a> = Card<'a, native::Hooked<'a, SimPlatform, dyn native::Hook 
 fn with_card(hook: &dyn native::Hook, forges: bool, test: impl FnOnce(&HookedCard<'_>)) {
     let profile = Profile { command_timeout: Duration::from_millis(5), ..Profile::SMALLEST };
     let (model, mut slots) =
-        (SimPlatform::new(&small()), vec![native::CardSlot::EMPTY; profile.slots()]);
+        (SimPlatform::new(&small()), vec![native::CardSlot::new(); profile.slots()]);
     let platform = match forges {
         false => native::Hooked::new(model.clone(), hook),
         // SAFETY: the tests forge only a version number.
@@ -74,7 +74,7 @@ fn a_trace_has_each_command_with_its_reply_or_its_failure() {
 #[test]
 fn an_injector_counts_only_its_kind_and_repeats_with_its_seed() {
     let faults: Injector = Injector::new();
-    let calls = || iter::repeat_n([Kind::Allocate, Verb::RegMr.into()], 500).flatten();
+    let calls = || iter::repeat_n([OperationKind::Allocate, Verb::RegMr.into()], 500).flatten();
     let failing = |when| {
         faults.fail_only(Verb::RegMr, when, Errno::EIO);
         let hits = calls().enumerate().filter(|&(_, kind)| faults.decide(kind).is_some());

@@ -11,7 +11,7 @@ use mlx4::native::{CommandInjector, Hook as _, Profile, Verdict};
 use mlx4_conformance::Case;
 use mlx4_sim::{Config, Model, Options, SimCard, SimPlatform};
 use uverbs::command::Reply;
-use uverbs::sys::{Hook, Injector, Kind, Operation, Syscalls};
+use uverbs::sys::{Hook, Injector, Operation, OperationKind, Syscalls};
 use uverbs::{Errno, Fault};
 
 use crate::rig::{memory_held, open};
@@ -25,7 +25,7 @@ impl Hook for Kept {
     fn after(&self, operation: &Operation, outcome: Result<Option<&Reply>, Fault>) {
         let ends_queue =
             |name: &str| ["close_", "destroy_", "detach_"].iter().any(|p| name.starts_with(p));
-        if matches!(operation.kind(), Kind::Command(verb) if ends_queue(verb.name())) {
+        if matches!(operation.kind(), OperationKind::Command(verb) if ends_queue(verb.name())) {
             self.0.fetch_or(outcome.is_err(), Relaxed);
         }
     }

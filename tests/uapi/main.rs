@@ -216,7 +216,7 @@ fn uverbs_agrees_with_the_headers() {
     let mut ours = Definitions::default();
     let mut files: Vec<_> =
         fs::read_dir("src/abi").unwrap().map(|file| file.unwrap().path()).collect();
-    files.push("src/sys/linux/netlink/abi.rs".into());
+    files.push("src/linux/netlink/abi.rs".into());
     files.sort();
     for file in files {
         ours.read_all(&source(&file)).unwrap_or_else(|error| panic!("{}: {error}", file.display()));

@@ -12,7 +12,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Forks with every kind of handle alive, and returns the child, or `None` in the child.
 fn fork_with_a_card() -> Result<Option<Pid>, Error> {
-    let mut card_slots = vec![native::CardSlot::EMPTY; Profile::SMALLEST.slots()];
+    let mut card_slots = vec![native::CardSlot::new(); Profile::SMALLEST.slots()];
     let mut slots = [const { Slot::new() }; 4];
     let mut queue_slots = [const { QueueSlot::new() }; 2];
     let card = Card::open(open(CARD)?, &Profile::SMALLEST, &mut card_slots)?;

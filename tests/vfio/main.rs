@@ -20,7 +20,7 @@ fn open(address: &str) -> Result<Vfio, Error> {
 
 /// Brings the card up for `test`, and shuts it down afterwards.
 fn with_card(test: impl FnOnce(&Card<'_, Vfio>)) {
-    let mut slots = vec![native::CardSlot::EMPTY; Profile::DEFAULT.slots()];
+    let mut slots = vec![native::CardSlot::new(); Profile::DEFAULT.slots()];
     let card = Card::open(open(CARD).unwrap(), &Profile::DEFAULT, &mut slots).unwrap();
     test(&card);
     card.close().unwrap();

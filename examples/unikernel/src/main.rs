@@ -34,7 +34,7 @@ fn say(line: fmt::Arguments<'_>) {
 }
 
 fn run(platform: impl Platform, memory: &'static mut OwnMemory) -> Result<(), Failure> {
-    let mut slots = [CardSlot::EMPTY; PROFILE.slots()];
+    let mut slots = [const { CardSlot::new() }; PROFILE.slots()];
     let card = Card::open(platform, &PROFILE, &mut slots)?;
     card.wait_for_port(1, Duration::from_mins(1))?;
     say(format_args!("card        up, with {} KiB of DMA memory", card.dma_bytes() >> 10));

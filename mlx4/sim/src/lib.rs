@@ -22,7 +22,6 @@ pub use config::{Config, PortConfig};
 pub use fabric::{Execution, Fabric};
 pub use hooks::Reply;
 pub use host::{DmaFault, Host};
-pub use mlx4::LinkLayer as Link;
 pub use mlx4::hw::command::Command;
 pub use mlx4::native::Verdict;
 pub use platform::{Model, Options, SimCard, SimHost, SimPlatform, SimRegisters};

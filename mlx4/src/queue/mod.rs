@@ -17,6 +17,7 @@ mod ledger;
 mod list;
 mod multicast;
 mod notify;
+mod pair;
 mod payload;
 mod poll;
 mod qp;

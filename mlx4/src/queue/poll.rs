@@ -10,7 +10,7 @@ use super::cq::CompletionQueue;
 use super::held::Held;
 use super::hints::side_path;
 use super::ledger::{Ledger, Retired};
-use super::qp::QueuePair;
+use super::pair::QueuePair;
 use super::reader::Written;
 use super::table::Numbered;
 use super::{Completion, Cq, QpId, Queues, Srq, received, srq};

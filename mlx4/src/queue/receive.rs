@@ -8,8 +8,8 @@ use uverbs::{Buffer, PostError, Rejected};
 
 use super::hints::side_path;
 use super::ledger::Head;
+use super::pair::QueuePair;
 use super::payload::{Bounds, Payload, Pieces, Use, place_scatter_list};
-use super::qp::QueuePair;
 use super::{QpId, Queues};
 use crate::barrier;
 

@@ -4,7 +4,7 @@ use uverbs::abi::{self as verbs, CloseXrcd, CreateQp, CreateQpReply, OpenQp, Ope
 use uverbs::sys::Syscalls;
 use uverbs::{Attachment, Error, QpControl, QpType};
 
-use super::qp::{Parent, QueuePair};
+use super::pair::{Parent, QueuePair};
 use super::table::{Number, Vacancy};
 use super::{Qp, QpId, Queues, Sender, XrcDomain, XrcReceive, XrcSend};
 use crate::abi;

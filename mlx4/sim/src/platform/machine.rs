@@ -27,6 +27,12 @@ pub struct SimPlatform {
     page_size: usize,
 }
 
+impl Default for SimPlatform {
+    fn default() -> Self {
+        Self::new(&Options::default())
+    }
+}
+
 impl SimPlatform {
     /// A machine whose card is alone on a new fabric.
     ///

@@ -118,7 +118,7 @@ impl SimCard {
     /// As for [`Card::open`].
     pub fn open_on(platform: SimPlatform, profile: &Profile) -> Result<Self, Error> {
         let mut slots =
-            NonNull::from(Box::leak(vec![CardSlot::EMPTY; profile.slots()].into_boxed_slice()));
+            NonNull::from(Box::leak(vec![CardSlot::new(); profile.slots()].into_boxed_slice()));
         // SAFETY: the slots are freed only once the card is gone, and `Deref` lends nothing for longer.
         match Card::open(platform, profile, unsafe { slots.as_mut() }) {
             Ok(card) => Ok(Self { card: ManuallyDrop::new(card), slots }),

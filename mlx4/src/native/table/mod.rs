@@ -39,8 +39,7 @@ pub struct CardSlot {
 }
 
 impl CardSlot {
-    /// A slot to fill an array with.
-    pub const EMPTY: Self = Self {
+    const EMPTY: Self = Self {
         object: Object::Free,
         file: NONE,
         dependents: 0,
@@ -49,6 +48,11 @@ impl CardSlot {
         extent: Extent::UNUSED,
         mail: Mail::NONE,
     };
+
+    /// An empty slot.
+    pub const fn new() -> Self {
+        Self::EMPTY
+    }
 }
 
 impl Default for CardSlot {

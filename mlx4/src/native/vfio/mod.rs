@@ -8,7 +8,7 @@
 //! use mlx4::native::{Card, Profile, CardSlot};
 //!
 //! const PROFILE: Profile = Profile::SMALLEST;
-//! let mut slots = [CardSlot::EMPTY; PROFILE.slots()];
+//! let mut slots = [const { CardSlot::new() }; PROFILE.slots()];
 //! let card = Card::open(Vfio::open("03:00.0".parse()?)?, &PROFILE, &mut slots)?;
 //! # Ok::<(), uverbs::Error>(())
 //! ```

@@ -1,4 +1,7 @@
-//! The slots that an owner keeps its queues in, found by handle or by the number in a CQE.
+//! The slots that an owner keeps its queues in, found by handle.
+
+mod kinds;
+mod numbered;
 
 use core::marker::PhantomData;
 use core::mem;
@@ -9,21 +12,15 @@ use core::sync::atomic::{AtomicU32, Ordering};
 use uverbs::Error;
 use uverbs::sys::Pages;
 
+pub(super) use self::kinds::Key;
+use self::kinds::{KINDS, Queue};
+pub(super) use self::numbered::{Hint, Number, Numbered};
+use super::Cq;
 use super::cq::CompletionQueue;
 use super::handle::Handle;
-use super::multicast::{Membership, MembershipId};
-use super::qp::QueuePair;
-use super::srq::SharedQueue;
-use super::xrc::Domain;
-use super::{Cq, QpId, Srq, XrcDomain};
-use crate::hw::cqe::Cqe;
 
 /// Ends a chain. No table is that large, so looking it up finds nothing.
 const END: u32 = u32::MAX;
-
-/// The low bits of a generation tell the kind of its handle, or are zero in a vacant slot. So a slot
-/// whose generation matches a handle holds a value of that kind.
-const KINDS: u32 = 8;
 
 /// Shared by all owners, so that none takes another's handle for its own.
 static NEXT_GENERATION: AtomicU32 = AtomicU32::new(0);
@@ -40,97 +37,6 @@ pub struct QueueSlot {
     /// The next queue in the same bucket, or the next vacant slot.
     next: u32,
     queue: Queue,
-}
-
-/// A handle, and what it names.
-pub(super) trait Key: Copy {
-    type Value;
-
-    /// The only way to make one, so that it has its kind.
-    fn new(handle: Handle) -> Self;
-    fn handle(self) -> Handle;
-    fn wrap(value: Self::Value) -> Queue;
-    fn unwrap(queue: Queue) -> Option<Self::Value>;
-    fn view(queue: &Queue) -> Option<&Self::Value>;
-    fn view_mut(queue: &mut Queue) -> Option<&mut Self::Value>;
-}
-
-/// What CQEs name a queue by. Equal numbers are of the same kind of queue.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Number(u64);
-
-impl Number {
-    const NONE: Self = Self(u64::MAX);
-    const XRC: u64 = 1 << u32::BITS;
-
-    /// As the first word of a CQE has it, unless that has flags too.
-    #[inline(always)]
-    pub(super) fn of_pair(qpn: u32) -> Self {
-        Self(qpn.to_be().into())
-    }
-
-    #[inline(always)]
-    pub(super) fn of_xrc_queue(srqn: u32) -> Self {
-        Self(Self::of_pair(srqn).0 | Self::XRC)
-    }
-
-    /// The card numbers queues mostly in sequence, so the low bits are a good hash.
-    #[inline(always)]
-    fn hash(self) -> u32 {
-        u32::from_be(self.0 as u32)
-    }
-}
-
-macro_rules! contents {
-    ($($key:ident => $value:ident = $kind:literal,)*) => {
-        #[allow(clippy::large_enum_variant, reason = "there is no heap to box a variant in")]
-        #[repr(u8)]
-        pub(super) enum Queue {
-            Vacant,
-            $($value($value),)*
-        }
-
-        $(impl Key for $key {
-            type Value = $value;
-
-            #[inline(always)]
-            fn new(mut handle: Handle) -> Self {
-                handle.generation = handle.generation & !(KINDS - 1) | $kind;
-                Self(handle)
-            }
-
-            #[inline(always)]
-            fn handle(self) -> Handle {
-                self.0
-            }
-
-            fn wrap(value: $value) -> Queue {
-                Queue::$value(value)
-            }
-
-            fn unwrap(queue: Queue) -> Option<$value> {
-                if let Queue::$value(value) = queue { Some(value) } else { None }
-            }
-
-            #[inline(always)]
-            fn view(queue: &Queue) -> Option<&$value> {
-                if let Queue::$value(value) = queue { Some(value) } else { None }
-            }
-
-            #[inline(always)]
-            fn view_mut(queue: &mut Queue) -> Option<&mut $value> {
-                if let Queue::$value(value) = queue { Some(value) } else { None }
-            }
-        })*
-    };
-}
-
-contents! {
-    Cq => CompletionQueue = 1,
-    QpId => QueuePair = 2,
-    Srq => SharedQueue = 3,
-    XrcDomain => Domain = 4,
-    MembershipId => Membership = 5,
 }
 
 // An even number of cache lines would leave some of the cache's sets to no slot's first line.
@@ -356,69 +262,5 @@ impl<'c> Table<'c> {
                 Queue::Vacant | Queue::Domain(_) | Queue::Membership(_) => None,
             }
         })
-    }
-}
-
-/// The slot where a search of one table last ended. Whatever has become of it, it can be looked at.
-#[derive(Clone, Copy)]
-pub(super) struct Hint(NonNull<QueueSlot>);
-
-impl Hint {
-    pub(super) const NONE: Self = {
-        static UNNUMBERED: QueueSlot = QueueSlot::new();
-        Self(NonNull::from_ref(&UNNUMBERED))
-    };
-}
-
-/// The queues that CQEs name.
-pub(super) struct Numbered<'t, 'c>(&'t mut Table<'c>);
-
-impl<'c> Numbered<'_, 'c> {
-    #[inline(always)]
-    pub(super) fn reborrow(&mut self) -> Numbered<'_, 'c> {
-        Numbered(self.0)
-    }
-
-    /// The queue pair that `cqe` names. It is found sooner if `hint` last led to it.
-    #[inline(always)]
-    pub(super) fn pair(&mut self, cqe: &Cqe, hint: &mut Hint) -> Option<(QpId, &mut QueuePair)> {
-        // SAFETY: a hint leads to a slot of this table, or to one that has no number. Only a slot
-        // with the number of a queue pair is borrowed.
-        unsafe {
-            if (*hint.0.as_ptr()).number != Number::of_pair(cqe.vlan_qpn.get()) {
-                core::hint::cold_path();
-                hint.0 = self.search(Number::of_pair(cqe.qpn()))?;
-                // Among many queue pairs, the next post on this one would wait for memory.
-                QpId::view(&hint.0.as_ref().queue).unwrap_unchecked().send.prefetch_head();
-            }
-            let QueueSlot { handle, queue, .. } = hint.0.as_mut();
-            Some((QpId(*handle), QpId::view_mut(queue).unwrap_unchecked()))
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn xrc_queue(&mut self, srqn: u32) -> Option<&mut SharedQueue> {
-        let mut slot = self.search(Number::of_xrc_queue(srqn))?;
-        // SAFETY: it has the number of a shared queue.
-        Srq::view_mut(unsafe { &mut slot.as_mut().queue })
-    }
-
-    #[inline(always)]
-    fn search(&self, number: Number) -> Option<NonNull<QueueSlot>> {
-        let table = &*self.0;
-        // SAFETY: the table is borrowed, and no reference to a slot is made.
-        unsafe {
-            let mut slot = table.locate(table.bucket_of(number).read())?;
-            while (*slot.as_ptr()).number != number {
-                core::hint::cold_path();
-                slot = table.locate((*slot.as_ptr()).next)?;
-            }
-            Some(slot)
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn shared(&mut self, srq: Srq) -> Option<&mut SharedQueue> {
-        self.0.get_mut(srq)
     }
 }
