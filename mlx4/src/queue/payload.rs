@@ -26,6 +26,7 @@ pub trait Payload<'c>: sealed::Sealed {
     /// # Safety
     ///
     /// It passed [`check`](Self::check) for that WQE's queue, and the card does not own the WQE.
+    /// `offset` is no more than a chunk.
     #[doc(hidden)]
     unsafe fn place(&self, wqe: NonNull<u8>, offset: usize) -> usize;
 

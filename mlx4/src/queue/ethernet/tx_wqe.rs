@@ -9,7 +9,7 @@ use super::{Delivery, Frame, FrameBuffer, HEADER_LEN, Offload, Span};
 use crate::hw::U32;
 use crate::hw::wqe::{ControlFlags, ControlSegment, DataSegment, LsoHeader, SIZE_UNIT, SendOpcode};
 use crate::queue::ring;
-use crate::{Inline, Payload, Sge, barrier};
+use crate::{Inline, Payload, barrier};
 
 /// Linux's driver never gives the card a shorter frame.
 const MIN_FRAME: u32 = 17;
@@ -186,8 +186,9 @@ impl Rules {
         // They are written last to first, since the first word of a chunk declares it all ready.
         unsafe {
             pieces.rev().fold(draft.size, |end, Span { iova, len, lkey }| {
-                Sge::new(iova, len, lkey).place(wqe, end - size_of::<DataSegment>());
-                end - size_of::<DataSegment>()
+                let at = end - size_of::<DataSegment>();
+                ring::publish(wqe.add(at), &DataSegment::new(iova, len, lkey));
+                at
             });
             if let Some(lso) = lso {
                 barrier::to_device();
