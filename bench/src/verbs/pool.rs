@@ -139,6 +139,7 @@ impl<'c> Pool<'c> for FreshLists<'c> {
     }
 }
 
+#[inline(always)]
 fn sge(buffer: &Buffer<'_>) -> Sge {
     // SAFETY: nothing touches the bytes, and the region outlives the queues.
     unsafe { Sge::new(buffer.iova(), buffer.len() as u32, buffer.lkey()) }
@@ -184,5 +185,33 @@ impl<'c> Pool<'c> for SgeLists {
     #[inline(always)]
     fn take(&mut self, id: usize) -> Option<&[Sge]> {
         self.all.get(id * self.pieces..(id + 1) * self.pieces)
+    }
+}
+
+/// One list, which is filled from a request's buffers just before it.
+pub(super) struct FreshSges<'c> {
+    buffers: Vec<Buffer<'c>>,
+    list: Vec<Sge>,
+}
+
+impl Family for FreshSges<'_> {
+    type Pool<'c> = FreshSges<'c>;
+}
+
+impl<'c> Pool<'c> for FreshSges<'c> {
+    type Data<'p>
+        = &'p [Sge]
+    where
+        'c: 'p;
+
+    fn new(buffers: Vec<Buffer<'c>>, pieces: usize) -> Self {
+        Self { list: vec![sge(&buffers[0]); pieces], buffers }
+    }
+
+    #[inline(always)]
+    fn take(&mut self, id: usize) -> Option<&[Sge]> {
+        let buffers = self.buffers.get(id * self.list.len()..)?;
+        self.list.iter_mut().zip(buffers).for_each(|(entry, buffer)| *entry = sge(buffer));
+        Some(&self.list)
     }
 }

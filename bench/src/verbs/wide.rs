@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 
 use super::card::Card;
 use super::plan::{Inputs, Plan, Request};
-use super::pool::{BufferLists, Buffers, Family, FreshLists, SgeLists, Sges};
+use super::pool::{BufferLists, Buffers, Family, FreshLists, FreshSges, SgeLists, Sges};
 use super::{Arena, Scripted};
 use crate::measure::{Cost, compare, fewer, time};
 use crate::report::Row;
@@ -155,7 +155,7 @@ impl crate::Case for Case {
     fn run(&self, samples: NonZeroUsize) -> Result<Row> {
         let costs = match self.1.pieces {
             1 => contest::<Buffers, Sges>(&self.1, samples),
-            _ if self.1.fresh_lists => contest::<FreshLists, SgeLists>(&self.1, samples),
+            _ if self.1.fresh_lists => contest::<FreshLists, FreshSges>(&self.1, samples),
             _ => contest::<BufferLists, SgeLists>(&self.1, samples),
         };
         Ok(super::row(self.0, TARGET, costs?))

@@ -156,11 +156,12 @@ impl<'c, L: Pieces<'c>> Payload<'c> for L {
 /// `at` has room for `sges`, which are fewer than a chunk holds, and the card does not own it.
 #[inline(always)]
 unsafe fn place_few(sges: &[Sge], at: NonNull<u8>) {
-    // The bound keeps this from becoming a call to `memcpy`.
+    // A fixed count is unrolled, where a copy of the slice would call `memcpy`.
     for nth in 0..CHUNK / size_of::<Sge>() - 1 {
-        let Some(&sge) = sges.get(nth) else { return };
-        // SAFETY: the caller's contract.
-        unsafe { at.cast().add(nth).write(sge) };
+        if let Some(&sge) = sges.get(nth) {
+            // SAFETY: the caller's contract.
+            unsafe { at.cast().add(nth).write(sge) };
+        }
     }
 }
 

@@ -8,7 +8,6 @@ use uverbs::{Error, PostError, WorkError};
 use super::completion::{self, Part};
 use super::cq::CompletionQueue;
 use super::held::Held;
-use super::hints::side_path;
 use super::ledger::{Ledger, Retired};
 use super::pair::QueuePair;
 use super::reader::Written;
@@ -120,7 +119,7 @@ unsafe fn release_plain<'c>(pair: &mut QueuePair, written: Written) -> Option<(P
             if send.oldest_is_short_at(cqe.wqe_index) {
                 return Some((Part::Last, send.retire_short()));
             }
-            side_path();
+            core::hint::cold_path();
             if send.oldest_is_ordinary() {
                 let part = match send.requests_before(cqe.wqe_index)? {
                     0 => Part::Last,
