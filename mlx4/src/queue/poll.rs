@@ -77,7 +77,7 @@ impl<'c> Iterator for Completions<'_, 'c> {
         // SAFETY: the card wrote the CQE, which is copied before it is consumed. `'c` is the owner's.
         let (cqe, Released { qp, part, retired, failure }) = unsafe {
             let found = self.queues.pair(written.cqe(), &mut self.cq.recent);
-            match found.and_then(|(qp, pair)| Some((qp, release_plain(pair, written)?))) {
+            match found.and_then(|(qp, pair)| Some((qp, release_ordinary(pair, written)?))) {
                 Some((qp, (part, retired))) => {
                     let cqe = *written.cqe();
                     self.cq.pass(written, part);
@@ -110,9 +110,12 @@ impl CompletionQueue {
 ///
 /// The card wrote the CQE for this queue pair. See [`Ledger`].
 #[inline(always)]
-unsafe fn release_plain<'c>(pair: &mut QueuePair, written: Written) -> Option<(Part, Retired<'c>)> {
+unsafe fn release_ordinary<'c>(
+    pair: &mut QueuePair,
+    written: Written,
+) -> Option<(Part, Retired<'c>)> {
     let QueuePair { send, receive, .. } = pair;
-    // SAFETY: the oldest request is as each call requires, and no later than the one that the card reports.
+    // SAFETY: each call follows its check, and retires nothing later than what the card reports.
     unsafe {
         let cqe = written.cqe();
         if written.is_good_send() {
