@@ -11,7 +11,7 @@ use uverbs::{Access, Context, Error, PostError, Slot};
 
 use super::Bench;
 use super::packet::{Bytes, Packet, TO};
-use super::rig::{Frames, Rig, flush, pool, rx_config, tx_config, until};
+use super::rig::{BUFFERS, Frames, Rig, flush, pool, rx_config, tx_config, until};
 use crate::Outcome;
 
 pub(super) fn frames_lap_the_rings<S: Syscalls>(bench: &Bench<'_, S>) -> Outcome {
@@ -66,8 +66,10 @@ pub(super) fn a_jumbo_frame_lies_in_segments<S: Syscalls>(bench: &Bench<'_, S>) 
     let exchange = || {
         ensure!(bench.context.link(1)?.mtu == 9000);
         until(bench, || Ok(bench.context.port(1)?.require_active().is_ok()))?;
-        let rx = RxConfig { depth: 4, segments: 5, ..rx_config() };
+        let rx = RxConfig { depth: 3, segments: 5, ..rx_config() };
         let mut rig = Rig::new(bench, &rx, &TxConfig { segments: 5, ..tx_config() })?;
+        ensure!((rig.rx[0].depth(), rig.rx[0].segments()) == (4, 8));
+        ensure!(rig.unused_buffers() == BUFFERS - rx.buffers());
         for len in [9014, 64, 2048, 2049, 4096, 9000, 1500, 6145] {
             let bytes = Packet { len, position: len, ..Packet::SMALL }.bytes();
             rig.send(&bytes, Offload::None)?;
@@ -89,12 +91,14 @@ pub(super) fn a_jumbo_frame_lies_in_segments<S: Syscalls>(bench: &Bench<'_, S>) 
 pub(super) fn a_full_ring_and_an_empty_pool_lose_no_buffer<S: Syscalls>(
     bench: &Bench<'_, S>,
 ) -> Outcome {
-    let mut rig = Rig::new(bench, &rx_config(), &TxConfig { depth: 5, ..tx_config() })?;
+    let tx = TxConfig { depth: 5, ..tx_config() };
+    let mut rig = Rig::new(bench, &rx_config(), &tx)?;
     let (mut frames, numbered) =
         (Frames::new(), |position| Packet { position, ..Packet::SMALL }.bytes());
     (0..12).try_for_each(|nth| rig.load(&mut frames, &numbered(nth), Offload::None))?;
     ensure!(rig.tx.tx_burst(&mut rig.cache, &mut frames)? == 5);
-    ensure!(frames.len() == 7 && rig.tx.room() == 0 && rig.tx.counters().full == 1);
+    ensure!(frames.len() == 12 - tx.buffers());
+    ensure!(rig.tx.room() == 0 && rig.tx.counters().full == 1);
     rig.flush(&mut frames)?;
 
     let hoard: Vec<_, { super::rig::BUFFERS }> = core::iter::from_fn(|| rig.cache.take()).collect();

@@ -140,6 +140,11 @@ impl<'b, 'c, S: Syscalls> Rig<'b, 'c, S> {
         Ok(some!(self.receive(1)?.pop()))
     }
 
+    /// The buffers that no queue and no frame holds.
+    pub(super) fn unused_buffers(&self) -> usize {
+        self.cache.len() + self.pool.available()
+    }
+
     /// Destroys the queues, and checks that the pool is whole again.
     pub(super) fn finish(mut self) -> Outcome {
         self.rx.destroy(&mut self.cache)?;

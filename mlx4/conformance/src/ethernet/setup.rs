@@ -75,11 +75,11 @@ pub(super) fn a_failed_destroy_can_be_repeated<S: Syscalls>(bench: &Bench<'_, S>
     for verb in [Verb::DestroyFlow, Verb::DestroyQp, Verb::DestroyTable, Verb::DestroyWq] {
         bench.probe.fail(verb, 1, Errno::EIO);
         rig.rx = handed_back!(rig.rx.destroy(&mut rig.cache), Error::Command { .. });
-        ensure!(rig.cache.len() + rig.pool.available() == BUFFERS - 16);
+        ensure!(rig.unused_buffers() == BUFFERS - rx_config().buffers());
     }
     bench.probe.fail(Verb::DestroyCq, 1, Errno::EIO);
     rig.rx = handed_back!(rig.rx.destroy(&mut rig.cache), Error::Command { .. });
-    ensure!(rig.cache.len() + rig.pool.available() == BUFFERS - 16);
+    ensure!(rig.unused_buffers() == BUFFERS - rx_config().buffers());
 
     bench.probe.fail(Verb::DestroyQp, 1, Errno::EIO);
     rig.tx = handed_back!(rig.tx.destroy(&mut rig.cache), Error::Command { .. });

@@ -1,14 +1,10 @@
-//! What the queues need from a buffer and from its allocator, and the raw layer's buffer.
-
-use core::ptr::NonNull;
-use core::slice;
+//! What the queues need from a buffer and from its allocator.
 
 use uverbs::{Buffer, PoolCache, PostError};
 
-use crate::Sge;
 use crate::queue::payload::{Pieces, Use};
 
-/// Where a [`FrameBuffer`] lies. Unlike an [`Sge`], it cannot be posted by itself.
+/// Where a [`FrameBuffer`] lies. Unlike an [`Sge`](crate::Sge), it cannot be posted by itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
     /// The address that the card knows its first byte by.
@@ -17,13 +13,6 @@ pub struct Span {
     pub len: u32,
     /// Its region's local key.
     pub lkey: u32,
-}
-
-impl From<Sge> for Span {
-    #[inline(always)]
-    fn from(sge: Sge) -> Self {
-        Self { iova: sge.iova(), len: sge.len(), lkey: sge.lkey() }
-    }
 }
 
 /// Registered memory that holds a frame, or a segment of one. A queue keeps the value itself while
@@ -120,86 +109,5 @@ impl<B, const N: usize> Supply<B> for heapless::Vec<B, N> {
     #[inline(always)]
     fn give(&mut self, buffer: B) {
         let _ = self.push(buffer);
-    }
-}
-
-/// A framework's own buffer, in a region whose iovas are the CPU's addresses.
-#[derive(Debug)]
-pub struct RawBuffer {
-    /// The framework's own number for it, which the queues pass through.
-    pub cookie: u64,
-    /// The first byte after the headroom.
-    start: NonNull<u8>,
-    lkey: u32,
-    capacity: u16,
-    len: u16,
-}
-
-// SAFETY: it is the only way to its bytes, which belong to no thread.
-unsafe impl Send for RawBuffer {}
-
-impl RawBuffer {
-    /// The bytes of `memory` after `headroom`, up to 65,535 of them, none of which count yet. `None`
-    /// if the headroom leaves none.
-    ///
-    /// # Safety
-    ///
-    /// `memory` is initialised and lies in the region that has `lkey`, in the protection domain of
-    /// every queue that it is given to. Nothing else touches or frees it until a queue has handed it
-    /// back, or was destroyed with success.
-    #[inline]
-    pub unsafe fn new(
-        memory: NonNull<[u8]>,
-        headroom: usize,
-        lkey: u32,
-        cookie: u64,
-    ) -> Option<Self> {
-        let capacity = memory.len().checked_sub(headroom).filter(|&capacity| capacity != 0)?;
-        // SAFETY: the headroom lies within the memory.
-        let start = unsafe { memory.cast::<u8>().add(headroom) };
-        Some(Self {
-            cookie,
-            start,
-            lkey,
-            capacity: capacity.try_into().unwrap_or(u16::MAX),
-            len: 0,
-        })
-    }
-
-    /// The bytes that count. [`fill`](FrameBuffer::fill) sets how many do.
-    #[inline(always)]
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        // SAFETY: the contract of `new`, and `len` is at most the capacity.
-        unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.len.into()) }
-    }
-
-    #[inline(always)]
-    fn first(&self, len: u16) -> Span {
-        Span { iova: self.start.expose_provenance().get() as u64, len: len.into(), lkey: self.lkey }
-    }
-}
-
-// SAFETY: the contract of `new`.
-unsafe impl FrameBuffer for RawBuffer {
-    #[inline(always)]
-    fn room(&self) -> Span {
-        self.first(self.capacity)
-    }
-
-    #[inline(always)]
-    fn fill(&mut self, len: u32) -> u32 {
-        self.len = len.min(self.capacity.into()) as u16;
-        self.len.into()
-    }
-
-    #[inline(always)]
-    fn data(&self) -> Span {
-        self.first(self.len)
-    }
-
-    #[inline(always)]
-    fn bytes(&self) -> Option<&[u8]> {
-        // SAFETY: as in `bytes_mut`.
-        Some(unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len.into()) })
     }
 }

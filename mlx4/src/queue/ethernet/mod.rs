@@ -12,26 +12,18 @@ mod buffers;
 #[cfg(feature = "smoltcp")]
 mod device;
 mod frame;
-mod front;
-mod group;
+mod raw_buffer;
 mod rings;
-mod rule;
 mod rx;
-mod steering;
 mod tx;
-mod tx_config;
-mod tx_wqe;
 
-pub use buffers::{FrameBuffer, RawBuffer, Span, Supply};
+pub use buffers::{FrameBuffer, Span, Supply};
 #[cfg(feature = "smoltcp")]
 pub use device::{Device, RxToken, TxToken};
 pub use frame::{Frame, Network, Offload, Received, Transport};
-pub use group::{Hashed, RxConfig, RxGroup};
-pub use rule::{Filter, Rule};
-pub use rx::{RxCounters, RxQueue};
-pub use steering::{Flow, Steering};
-pub use tx::{TxCounters, TxQueue};
-pub use tx_config::{Delivery, TxConfig};
+pub use raw_buffer::RawBuffer;
+pub use rx::{Filter, Flow, Hashed, Rule, RxConfig, RxCounters, RxGroup, RxQueue, Steering};
+pub use tx::{Delivery, TxConfig, TxCounters, TxQueue};
 use uverbs::command::Verb;
 use uverbs::{Errno, Error, Fault};
 

@@ -28,9 +28,9 @@ pub(super) struct Plan {
     pub(super) node: Option<u16>,
 }
 
-/// The object that reads the ring, by its handle.
+/// The object that reads the ring.
 #[derive(Clone, Copy)]
-pub(super) enum Reader {
+pub(super) enum QueueHandle {
     Qp(u32),
     Wq(u32),
 }
@@ -73,7 +73,7 @@ pub(super) struct Rings<'c, S: Syscalls, B> {
     pub(super) start: NonNull<u8>,
     pub(super) record: NonNull<u32>,
     pub(super) cq_handle: u32,
-    pub(super) reader: Option<Reader>,
+    pub(super) queue: Option<QueueHandle>,
     /// Until the rings are closed.
     owned: Option<(CompletionQueue, Pages, Hold)>,
     buffers: PhantomData<B>,
@@ -83,7 +83,7 @@ pub(super) struct Rings<'c, S: Syscalls, B> {
 unsafe impl<S: Syscalls, B: Send> Send for Rings<'_, S, B> {}
 
 impl<'c, S: Syscalls, B> Rings<'c, S, B> {
-    /// Everything but the [`Reader`], which the caller creates and stores.
+    /// Everything but the [`QueueHandle`], which the caller creates and stores.
     pub(super) fn new(pd: &Pd<'c, S>, plan: &Plan) -> Result<Self, Error> {
         const { assert!(align_of::<Option<B>>() <= crate::hw::uar::PAGE_SIZE) };
         let context = pd.context();
@@ -120,7 +120,7 @@ impl<'c, S: Syscalls, B> Rings<'c, S, B> {
                 start,
                 record: cq_record.add(1).cast(),
                 cq_handle: cq.handle,
-                reader: None,
+                queue: None,
                 owned: Some((cq, pages, pd.hold())),
                 buffers: PhantomData,
             })
@@ -137,16 +137,16 @@ impl<'c, S: Syscalls, B> Rings<'c, S, B> {
         let context = self.context;
         // SAFETY: the objects are this value's, and the memory goes only after the card has let go.
         unsafe {
-            match self.reader {
-                Some(Reader::Qp(qp_handle)) => {
+            match self.queue {
+                Some(QueueHandle::Qp(qp_handle)) => {
                     context.destroy(&DestroyQp { qp_handle, reserved: 0 })?
                 }
-                Some(Reader::Wq(wq_handle)) => {
+                Some(QueueHandle::Wq(wq_handle)) => {
                     context.destroy(&DestroyWq { wq_handle, comp_mask: 0 })?
                 }
                 None => {}
             }
-            self.reader = None;
+            self.queue = None;
             if self.owned.is_none() {
                 return Ok(());
             }
@@ -174,9 +174,9 @@ impl<S: Syscalls, B> Drop for Rings<'_, S, B> {
         unsafe {
             let _ = self.close(drop);
             if let Some((cq, pages, pd)) = self.owned.take() {
-                let object = self.reader.map(|reader| match reader {
-                    Reader::Qp(handle) => Object::Qp(handle),
-                    Reader::Wq(handle) => Object::Wq(handle),
+                let object = self.queue.map(|queue| match queue {
+                    QueueHandle::Qp(handle) => Object::Qp(handle),
+                    QueueHandle::Wq(handle) => Object::Wq(handle),
                 });
                 let cq = Remains { object: Some(Object::Cq(cq.handle)), pages: Some(cq.pages) };
                 self.context.retire([Remains { object, pages: Some(pages) }, cq], Some(pd));

@@ -1,140 +1,20 @@
-//! Receiving frames.
+//! Collecting the frames that have arrived, and refilling the ring.
 
 use core::mem::MaybeUninit;
 
 use heapless::vec::VecView;
-use uverbs::abi::{CreateWq, ModifyWq, WQ_ATTR_STATE, WQS_RDY, WQT_RQ};
 use uverbs::sys::Syscalls;
-use uverbs::{Buffer, Error, PostError, WorkError};
+use uverbs::{Error, PostError, WorkError};
 
-use super::rings::{Plan, Reader, Rings};
-use super::{Frame, FrameBuffer, HEADER_LEN, Offload, Received, RxConfig, Span, Supply};
-use crate::hw::cqe::{Cqe, PacketStatus, Syndrome};
-use crate::hw::wqe::{CHUNK, DataSegment};
-use crate::queue::address;
-use crate::queue::completion::decode_error;
-use crate::queue::ring::{self, Shape};
-use crate::{Pd, abi, barrier};
+use super::RxQueue;
+use super::counters::brings_frame;
+use crate::barrier;
+use crate::hw::cqe::Cqe;
+use crate::hw::wqe::DataSegment;
+use crate::queue::ethernet::{Frame, FrameBuffer, Offload, Received, Span, Supply};
+use crate::queue::ring;
 
-/// What an [`RxQueue`] has seen. The buffers of the frames that it drops stay in its ring.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct RxCounters {
-    /// Frames handed over.
-    pub frames: u64,
-    /// Their bytes.
-    pub bytes: u64,
-    /// Frames dropped for being shorter than an Ethernet header.
-    pub runts: u64,
-    /// Frames dropped for being longer than the buffers of a receive.
-    pub oversize: u64,
-    /// Frames dropped for a bad FCS, and receives that failed.
-    pub errors: u64,
-    /// Refills that ran out of buffers.
-    pub starved: u64,
-}
-
-impl RxCounters {
-    /// Counts a receive that brought no frame. It is an error only if the queue has stopped.
-    #[cold]
-    fn count_drop(&mut self, cqe: Cqe) -> Result<(), WorkError> {
-        let is_error = cqe.opcode() == Cqe::OPCODE_ERROR;
-        if is_error && cqe.syndrome() == Syndrome::LocalLength as u8 {
-            self.oversize += 1;
-        } else if is_error {
-            self.errors += 1;
-            return Err(decode_error(cqe.syndrome(), cqe.vendor_syndrome()));
-        } else if cqe.packet_status().contains(PacketStatus::BAD_FCS) {
-            self.errors += 1;
-        } else {
-            self.runts += 1;
-        }
-        Ok(())
-    }
-}
-
-#[inline(always)]
-fn brings_frame(cqe: &Cqe) -> bool {
-    cqe.opcode() != Cqe::OPCODE_ERROR
-        && !cqe.packet_status().contains(PacketStatus::BAD_FCS)
-        && cqe.byte_count.get() >= HEADER_LEN
-}
-
-/// One receive queue of an [`RxGroup`](super::RxGroup). It shares nothing with the others, not even
-/// a cache line.
-#[repr(align(128))]
-pub struct RxQueue<'c, S: Syscalls, B = Buffer<'c>> {
-    pub(super) rings: Rings<'c, S, B>,
-    /// The receives from `tail` to `head` are posted. Each brings one CQE, so `tail` counts those too.
-    head: u32,
-    tail: u32,
-    counters: RxCounters,
-}
-
-impl<'c, S: Syscalls, B: FrameBuffer> RxQueue<'c, S, B> {
-    /// An empty queue, and its handle. It starts a block of `1 << log_range_size` queue numbers,
-    /// unless it continues one.
-    pub(super) fn new(
-        pd: &Pd<'c, S>,
-        config: &RxConfig,
-        log_range_size: u8,
-    ) -> Result<(Self, u32), Error> {
-        let (depth, segments) =
-            (config.depth.next_power_of_two(), config.segments.next_power_of_two());
-        let ring = Shape { slots: depth, stride: segments * size_of::<DataSegment>() as u32 };
-        // A work queue has a send ring of one slot, and the ring with the larger stride goes first.
-        let offset = if ring.stride as usize > CHUNK { 0 } else { CHUNK };
-        let pinned = ring.bytes() + CHUNK;
-        let mut rings =
-            Rings::new(pd, &Plan { ring, offset, pinned, depth, segments, node: config.node })?;
-
-        let request = CreateWq {
-            wq_type: WQT_RQ,
-            pd_handle: pd.handle(),
-            cq_handle: rings.cq_handle,
-            max_wr: config.depth,
-            max_sge: config.segments,
-            ..CreateWq::default()
-        };
-        let (buf_addr, db_addr) = (address(rings.start), address(rings.record));
-        let private = abi::CreateWq { buf_addr, db_addr, log_range_size, ..Default::default() };
-        let context = rings.context;
-        // SAFETY: the ring and the record are freed only once the work queue is destroyed.
-        let (reply, ()) = unsafe { context.execute_private(&request, &private) }
-            .map_err(|error| context.explain_pin_failure(error, pinned as u64))?;
-        let wq_handle = reply.wq_handle;
-        rings.reader = Some(Reader::Wq(wq_handle));
-        let ready = ModifyWq {
-            attr_mask: WQ_ATTR_STATE,
-            wq_handle,
-            wq_state: WQS_RDY,
-            ..Default::default()
-        };
-        // SAFETY: the work queue is ours, and has no receive yet.
-        unsafe { context.execute_private(&ready, &Default::default()) }?;
-        Ok((Self { rings, head: 0, tail: 0, counters: RxCounters::default() }, wq_handle))
-    }
-
-    /// How many receives the ring takes.
-    pub fn depth(&self) -> u32 {
-        self.rings.places.wqes.slots()
-    }
-
-    /// How many buffers each receive has, and so the most that a frame can lie in.
-    pub fn segments(&self) -> usize {
-        self.rings.segments
-    }
-
-    /// How many receives are posted, or done and not yet collected.
-    pub fn posted(&self) -> u32 {
-        self.head.wrapping_sub(self.tail)
-    }
-
-    /// What it has seen.
-    pub fn counters(&self) -> &RxCounters {
-        &self.counters
-    }
-
+impl<S: Syscalls, B: FrameBuffer> RxQueue<'_, S, B> {
     /// Appends the frames that have arrived, while `frames` has room for the longest, and returns how
     /// many they are. It then refills the ring as far as `supply` allows, and tells the card once.
     ///
@@ -289,37 +169,4 @@ fn hand_over<B: FrameBuffer>(
         }
     }
     moved
-}
-
-#[cfg(test)]
-mod tests {
-    use uverbs::WorkStatus;
-
-    use super::*;
-
-    /// A port drops most of these before they reach a queue, and so does the model.
-    #[test]
-    fn each_kind_of_bad_frame_has_its_counter() {
-        let frame = |len: u32| Cqe { byte_count: len.into(), owner_opcode: 1, ..Cqe::ZERO };
-        let failed = |syndrome: Syndrome| {
-            let mut cqe = Cqe { owner_opcode: Cqe::OPCODE_ERROR, ..frame(64) };
-            cqe.set_syndrome(syndrome as u8);
-            cqe
-        };
-        let mut damaged = frame(64);
-        damaged.set_packet_status(PacketStatus::BAD_FCS);
-        assert!(brings_frame(&frame(HEADER_LEN)));
-
-        let mut counters = RxCounters::default();
-        for (cqe, status, expected) in [
-            (frame(HEADER_LEN - 1), None, [1, 0, 0]),
-            (failed(Syndrome::LocalLength), None, [1, 1, 0]),
-            (damaged, None, [1, 1, 1]),
-            (failed(Syndrome::Flushed), Some(WorkStatus::Flushed), [1, 1, 2]),
-        ] {
-            assert!(!brings_frame(&cqe));
-            assert_eq!(counters.count_drop(cqe).err().map(|error| error.status), status);
-            assert_eq!([counters.runts, counters.oversize, counters.errors], expected);
-        }
-    }
 }

@@ -10,7 +10,8 @@ use uverbs::sys::Syscalls;
 use uverbs::{Error, Hold, Object, QpState, Remains};
 use zerocopy::IntoBytes;
 
-use super::{Rule, RxConfig, explain};
+use super::{Rule, RxConfig};
+use crate::queue::ethernet::explain;
 use crate::{Context, Pd, abi};
 
 const MAX_RULES: usize = 128;

@@ -5,9 +5,10 @@ use core::ptr::NonNull;
 
 use uverbs::{Error, Mac, PostError};
 
-use super::{Delivery, Frame, FrameBuffer, HEADER_LEN, Offload, Span};
+use super::Delivery;
 use crate::hw::U32;
 use crate::hw::wqe::{ControlFlags, ControlSegment, DataSegment, LsoHeader, SIZE_UNIT, SendOpcode};
+use crate::queue::ethernet::{Frame, FrameBuffer, HEADER_LEN, Offload, Span};
 use crate::queue::ring;
 use crate::{Inline, Payload, barrier};
 
@@ -20,9 +21,9 @@ pub(super) const fn segmentation_prefix(header_len: u8) -> usize {
     (size_of::<LsoHeader>() + header_len as usize).next_multiple_of(SIZE_UNIT)
 }
 
-/// What a queue takes.
+/// Turns frames into WQEs, within the limits of one queue.
 #[derive(Clone, Copy)]
-pub(super) struct Rules {
+pub(super) struct Encoder {
     pub(super) context: usize,
     pub(super) mtu: u16,
     pub(super) max_frame: u32,
@@ -72,7 +73,7 @@ impl Draft {
     }
 }
 
-impl Rules {
+impl Encoder {
     /// The lengths of the frames that need nothing but a pointer to their one buffer.
     #[inline(always)]
     pub(super) fn plain_lengths(&self) -> Range<u32> {

@@ -1,19 +1,16 @@
 //! A receive and a transmit queue as a device for the smoltcp TCP/IP stack.
 
+mod checksums;
+
 use smoltcp::phy::{self, Checksum, DeviceCapabilities, Medium};
 use smoltcp::time::Instant;
-use smoltcp::wire::{EthernetFrame, EthernetProtocol, IpProtocol, Ipv4Packet};
 use uverbs::sys::Syscalls;
 use uverbs::{Buffer, Error, PoolCache};
 
-use super::{Frame, HEADER_LEN, Offload, Received, RxQueue, Supply, TxQueue};
+use self::checksums::{is_vouched_for, offload_for};
+use super::{Frame, HEADER_LEN, Offload, RxQueue, Supply, TxQueue};
 
 const BURST: usize = 32;
-
-/// Where an IPv6 header and the options after it name what follows. smoltcp's own view of them
-/// would force its IPv6 on every user.
-const IPV6_NEXT_HEADER: usize = 6;
-const HOP_BY_HOP_NEXT_HEADER: usize = 40;
 
 /// A [`smoltcp::phy::Device`]. The stack reads and writes the pool's buffers in place.
 ///
@@ -26,7 +23,7 @@ pub struct Device<'q, 'c, S: Syscalls> {
     received: heapless::Vec<Frame<Buffer<'c>>, BURST>,
     /// The one that the stack was shown last.
     current: Option<Buffer<'c>>,
-    unchecked: u64,
+    checksum_drops: u64,
     outlet: Outlet<'q, 'c, S>,
 }
 
@@ -63,7 +60,7 @@ impl<'q, 'c, S: Syscalls> Device<'q, 'c, S> {
         ))?;
         spare.bytes_mut()?;
         let outlet = Outlet { tx, cache, spare: Some(spare), offloads: true, failure: None };
-        Ok(Self { rx, received: heapless::Vec::new(), current: None, unchecked: 0, outlet })
+        Ok(Self { rx, received: heapless::Vec::new(), current: None, checksum_drops: 0, outlet })
     }
 
     /// Leaves all checksums to the stack, and passes on every frame.
@@ -75,7 +72,7 @@ impl<'q, 'c, S: Syscalls> Device<'q, 'c, S> {
 
     /// How many frames were dropped because the card did not vouch for their checksums.
     pub fn checksum_drops(&self) -> u64 {
-        self.unchecked
+        self.checksum_drops
     }
 
     /// The first failure of either queue since the last call, which smoltcp has no way to pass on.
@@ -104,7 +101,7 @@ impl<'q, 'c, S: Syscalls> Device<'q, 'c, S> {
             {
                 return Some(buffer);
             }
-            self.unchecked += 1;
+            self.checksum_drops += 1;
             Supply::give(&mut self.outlet.cache, buffer);
         }
         None
@@ -126,52 +123,6 @@ impl<S: Syscalls> Outlet<'_, '_, S> {
         self.note(reclaimed);
         self.spare = self.spare.take().or_else(|| self.cache.take());
         self.spare.is_some() && self.tx.room() != 0
-    }
-}
-
-/// The checksums of a frame that the stack leaves to the card.
-#[derive(Default)]
-struct Sums {
-    ipv4: bool,
-    transport: bool,
-    is_fragment: bool,
-}
-
-impl Sums {
-    fn of(frame: &[u8]) -> Option<Self> {
-        let frame = EthernetFrame::new_checked(frame).ok()?;
-        let is_summed = |protocol| matches!(protocol, IpProtocol::Tcp | IpProtocol::Udp);
-        match frame.ethertype() {
-            EthernetProtocol::Ipv4 => {
-                let packet = Ipv4Packet::new_checked(frame.payload()).ok()?;
-                let is_fragment = packet.more_frags() || packet.frag_offset() != 0;
-                Some(Self { ipv4: true, transport: is_summed(packet.next_header()), is_fragment })
-            }
-            EthernetProtocol::Ipv6 => {
-                let protocol_at =
-                    |offset: usize| frame.payload().get(offset).map(|&byte| IpProtocol::from(byte));
-                let protocol = match protocol_at(IPV6_NEXT_HEADER)? {
-                    IpProtocol::HopByHop => protocol_at(HOP_BY_HOP_NEXT_HEADER)?,
-                    protocol => protocol,
-                };
-                Some(Self { transport: is_summed(protocol), ..Self::default() })
-            }
-            _ => None,
-        }
-    }
-}
-
-fn is_vouched_for(frame: &[u8], received: Received) -> bool {
-    let Sums { ipv4, transport, .. } = Sums::of(frame).unwrap_or_default();
-    (!ipv4 || received.is_ip_checksum_good())
-        && (!transport || received.is_transport_checksum_good())
-}
-
-fn offload_for(frame: &[u8]) -> Offload {
-    match Sums::of(frame).unwrap_or_default() {
-        Sums { transport: true, is_fragment: false, .. } => Offload::Checksums,
-        Sums { ipv4: true, .. } => Offload::IpChecksum,
-        Sums { .. } => Offload::None,
     }
 }
 

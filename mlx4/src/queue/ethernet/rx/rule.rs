@@ -9,8 +9,8 @@ use uverbs::command::Plain;
 use uverbs::{Error, Mac};
 use zerocopy::IntoBytes;
 
-use super::Transport;
 use crate::hw::steering::MAX_PRIORITY;
+use crate::queue::ethernet::Transport;
 
 /// The bits of a VLAN tag that hold its id.
 const VLAN_ID: u16 = 0xfff;

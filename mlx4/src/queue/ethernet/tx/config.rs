@@ -3,10 +3,10 @@
 use uverbs::sys::Syscalls;
 use uverbs::{Error, QpType};
 
-use super::HEADER_LEN;
-use super::tx_wqe::{Rules, segmentation_prefix};
+use super::wqe::{Encoder, segmentation_prefix};
 use crate::hw::wqe::DataSegment;
 use crate::queue::config::Geometry;
+use crate::queue::ethernet::HEADER_LEN;
 use crate::{Context, QpConfig, QpLimits};
 
 const VLAN_TAG_LEN: u32 = 4;
@@ -36,7 +36,7 @@ pub struct TxConfig {
     /// A frame of up to this many bytes in one buffer is copied into its WQE. That costs CPU time,
     /// and saves the card a read over PCIe; two, if the frame is alone in its burst.
     pub inline: u32,
-    /// The longest `header_len` of [`Offload::Segmentation`](super::Offload), or 0 for no such frames.
+    /// The longest `header_len` of [`Offload::Segmentation`](crate::ethernet::Offload), or 0 for no such frames.
     pub segmentation_header: u8,
     /// Who sees the frames.
     pub delivery: Delivery,
@@ -61,10 +61,15 @@ impl Default for TxConfig {
 }
 
 impl TxConfig {
+    /// The most buffers that such a queue holds.
+    pub fn buffers(&self) -> usize {
+        (self.depth as usize).saturating_mul(self.segments as usize)
+    }
+
     pub(super) fn plan<S: Syscalls>(
         &self,
         context: &Context<'_, S>,
-    ) -> Result<(Geometry, Rules), Error> {
+    ) -> Result<(Geometry, Encoder), Error> {
         let mtu = context.link(self.port)?.mtu;
         if self.depth == 0 || self.segments == 0 {
             return Err(Error::Invalid("a transmit queue needs a depth and a segment"));
@@ -91,7 +96,7 @@ impl TxConfig {
             receive_depth: 0,
             ..QpLimits::default()
         };
-        let rules = Rules {
+        let encoder = Encoder {
             context: context.id(),
             mtu,
             max_frame: HEADER_LEN + VLAN_TAG_LEN + u32::from(mtu),
@@ -100,13 +105,7 @@ impl TxConfig {
             inline: self.inline,
             delivery: self.delivery,
         };
-        Ok((
-            Geometry::new(
-                QpType::RawPacket,
-                &QpConfig { limits, ..QpConfig::default() },
-                context.device(),
-            )?,
-            rules,
-        ))
+        let config = QpConfig { limits, ..QpConfig::default() };
+        Ok((Geometry::new(QpType::RawPacket, &config, context.device())?, encoder))
     }
 }

@@ -7,87 +7,9 @@ use core::ptr::{self, NonNull};
 use uverbs::sys::{PageRequest, Pages, Syscalls};
 use uverbs::{Buffer, Error, Rejected};
 
-use super::{Flow, FrameBuffer, Rule, RxQueue, Steering, Supply};
-use crate::{Context, Pd, abi};
-
-bitflags::bitflags! {
-    /// The headers that the card hashes to pick a queue: both addresses, or both ports.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Hashed: u64 {
-        /// IPv4 addresses.
-        const IPV4 = abi::RX_HASH_SRC_IPV4 | abi::RX_HASH_DST_IPV4;
-        /// IPv6 addresses.
-        const IPV6 = abi::RX_HASH_SRC_IPV6 | abi::RX_HASH_DST_IPV6;
-        /// TCP ports, after the addresses.
-        const TCP = abi::RX_HASH_SRC_PORT_TCP | abi::RX_HASH_DST_PORT_TCP;
-        /// UDP ports, after the addresses.
-        const UDP = abi::RX_HASH_SRC_PORT_UDP | abi::RX_HASH_DST_PORT_UDP;
-    }
-}
-
-/// What an [`RxGroup`] is to be.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RxConfig {
-    /// The port, from 1.
-    pub port: u8,
-    /// How many queues: a power of two, since the low bits of the hash index the card's table.
-    pub queues: usize,
-    /// The least number of receives in each ring.
-    pub depth: u32,
-    /// The least number of buffers for each receive. Together they must hold the longest frame.
-    pub segments: u32,
-    /// What to hash. A frame that has none of it goes to the first queue.
-    pub hashed: Hashed,
-    /// The key of the Toeplitz hash. Whoever knows it can aim every frame at one queue.
-    pub key: [u8; 40],
-    /// The NUMA node for the rings, such as the card's [`numa_node`](Syscalls::numa_node).
-    pub node: Option<u16>,
-}
-
-impl RxConfig {
-    /// The most queues of a group.
-    pub const MAX_QUEUES: usize = 64;
-
-    /// The key of Microsoft's RSS specification, which most drivers start with.
-    pub const STANDARD_KEY: [u8; 40] = *b"\x6d\x5a\x56\xda\x25\x5b\x0e\xc2\x41\x67\
-        \x25\x3d\x43\xa3\x8f\xb0\xd0\xca\x2b\xcb\xae\x7b\x30\xb4\x77\xcb\x2d\xa3\x80\x30\
-        \xf2\x0c\x6a\x42\xb7\x3b\xbe\xac\x01\xfa";
-
-    fn check<S: Syscalls>(&self, context: &Context<'_, S>) -> Result<(), Error> {
-        context.require_ethernet(self.port)?;
-        let refusal = if !self.queues.is_power_of_two() {
-            "the number of receive queues must be a power of two"
-        } else if self.depth == 0 || self.segments == 0 {
-            "a receive queue needs a depth and a segment"
-        } else if !self.hashed.is_empty() && !self.hashed.intersects(Hashed::IPV4 | Hashed::IPV6) {
-            "ports are hashed only together with IPv4 or IPv6 addresses"
-        } else {
-            let (device, _) = context.device_ex()?;
-            let queues =
-                device.rss_caps.max_rwq_indirection_table_size.min(Self::MAX_QUEUES as u32);
-            Error::check_limit("the number of receive queues", self.queues as u64, queues.into())?;
-            Error::check_limit(
-                "the receive depth",
-                self.depth.into(),
-                device.base.max_qp_wr.into(),
-            )?;
-            return Error::check_limit(
-                "the number of segments",
-                self.segments.into(),
-                device.base.max_sge.into(),
-            );
-        };
-        Err(Error::Invalid(refusal))
-    }
-}
-
-impl Default for RxConfig {
-    /// One queue of 512 frames on port 1, each in one buffer.
-    fn default() -> Self {
-        let (hashed, key) = (Hashed::all(), Self::STANDARD_KEY);
-        Self { port: 1, queues: 1, depth: 512, segments: 1, hashed, key, node: None }
-    }
-}
+use super::{Flow, Rule, RxConfig, RxQueue, Steering};
+use crate::queue::ethernet::{FrameBuffer, Supply};
+use crate::{Context, Pd};
 
 /// Receive queues, over which the card spreads the frames that their rules take. It dereferences to
 /// its [`RxQueue`]s, so `iter_mut` lends one to each thread. It gets no frame until it has a rule.
