@@ -2,83 +2,28 @@
 
 mod device;
 mod exchange;
+#[path = "pingpong/message.rs"]
+mod message;
+#[path = "pingpong/options.rs"]
+mod options;
+#[path = "pingpong/peer.rs"]
+mod peer;
 
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context as _, Result, bail, ensure};
-use clap::{Parser, ValueEnum, value_parser};
-use device::{Device, Program};
-use exchange::Exchange;
+use anyhow::{Context as _, Result, bail};
+use clap::Parser;
+use device::Program;
+use message::Message;
 use mlx4::sys::Syscalls;
 use mlx4::{
-    Access, Arm, Attachment, Buffer, Completion, ConnectOptions, Context, Cq, CqConfig, Datagram,
-    Destination, Endpoint, Grh, Mtu, Pd, Qp, QpConfig, QpId, QpLimits, QueueSlot, Queues, Reliable,
-    Slot, Srq, SrqConfig, Unreliable,
+    Arm, Attachment, Buffer, Completion, ConnectOptions, Context, Cq, CqConfig, Datagram,
+    Destination, Endpoint, Pd, PoolConfig, Qp, QpConfig, QpId, QpLimits, QueueSlot, Queues,
+    Reliable, Slot, Srq, SrqConfig, Unreliable,
 };
+use options::{Options, Transport};
 
 const PATIENCE: Duration = Duration::from_secs(60);
-/// `ibv_srq_pingpong` always sends this many addresses.
-const SRQ_RECORDS: usize = 256;
-/// With `-c`, rdma-core's programs expect a zero this often.
-const CHECK_STRIDE: usize = 4096;
-
-/// Without HOST, waits for a client. With it, connects to that server.
-#[derive(Parser)]
-struct Options {
-    /// Which of rdma-core's programs to be the peer of
-    #[arg(long, default_value = "rc", ignore_case = true)]
-    transport: Transport,
-    /// A Linux device, `vfio:PCI_ADDRESS`, or `sim` for the built-in model, which reaches nobody
-    #[arg(short = 'd', long = "ib-dev", default_value = "mlx4_0")]
-    device: Device,
-    /// The device's port
-    #[arg(short = 'i', long, default_value_t = 1)]
-    ib_port: u8,
-    /// The TCP port of the exchange of addresses
-    #[arg(short, long, default_value_t = 18515)]
-    port: u16,
-    /// The bytes in a message [default: 4096, or 1024 for ud]
-    #[arg(short, long, value_parser = value_parser!(u32).range(1..))]
-    size: Option<u32>,
-    /// The path MTU, which both ends must agree on
-    #[arg(short, long, default_value = "1024", value_parser = mtu)]
-    mtu: Mtu,
-    /// The number of round trips
-    #[arg(short = 'n', long, default_value_t = 1000, value_parser = value_parser!(u32).range(1..))]
-    iters: u32,
-    /// The number of connections, for srq
-    #[arg(short = 'q', long, default_value_t = 16, value_parser = value_parser!(u8).range(1..))]
-    num_qp: u8,
-    /// The service level
-    #[arg(short = 'l', long, default_value_t = 0)]
-    sl: u8,
-    /// Sleep until a completion comes, instead of polling
-    #[arg(short, long)]
-    events: bool,
-    /// Send a global route header from this GID
-    #[arg(short, long)]
-    gid_idx: Option<u8>,
-    /// Check the data that comes back; give it to both ends
-    #[arg(short, long)]
-    chk: bool,
-    /// The server
-    host: Option<String>,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Transport {
-    Rc,
-    Uc,
-    Ud,
-    Srq,
-}
-
-fn mtu(text: &str) -> Result<Mtu> {
-    let all = [Mtu::Bytes256, Mtu::Bytes512, Mtu::Bytes1024, Mtu::Bytes2048, Mtu::Bytes4096];
-    let bytes: u32 = text.parse()?;
-    all.into_iter().find(|mtu| mtu.bytes() == bytes).context("not a power of two from 256 to 4096")
-}
 
 /// A queue pair of any of the transports.
 enum Link {
@@ -96,67 +41,27 @@ struct Lane<'c> {
     is_due: bool,
 }
 
-struct Session<'o, 'c, S: Syscalls> {
+struct Rally<'o, 'c, S: Syscalls> {
     options: &'o Options,
+    message: Message,
     queues: Queues<'c, S>,
     cq: Cq,
     srq: Option<Srq>,
     lanes: Vec<Lane<'c>>,
 }
 
-impl Options {
-    fn size(&self) -> usize {
-        self.size.unwrap_or(if self.transport == Transport::Ud { 1024 } else { 4096 }) as usize
-    }
-
-    fn lanes(&self) -> u32 {
-        if self.transport == Transport::Srq { self.num_qp.into() } else { 1 }
-    }
-
-    /// Where the message starts in a receive.
-    fn offset(&self) -> usize {
-        if self.transport == Transport::Ud { Grh::LEN } else { 0 }
-    }
-
-    fn message(&self) -> Vec<u8> {
-        (0..self.size()).map(|at| (at % CHECK_STRIDE % 251) as u8).collect()
-    }
-
-    /// Any server answers with the client's own message. rdma-core's clients have another, which
-    /// agrees with ours only at the start of each page.
-    fn check(&self, received: &[u8], expected: &[u8]) -> Result<()> {
-        let received = received.get(self.offset()..).unwrap_or_default();
-        ensure!(
-            received.len() == expected.len(),
-            "a message has {} bytes; give both ends the same -s",
-            received.len()
-        );
-        let step = if self.host.is_some() { 1 } else { CHECK_STRIDE };
-        let wrong = received.iter().zip(expected).step_by(step).position(|(is, ought)| is != ought);
-        wrong.map_or(Ok(()), |nth| bail!("invalid data at byte {}", nth * step))
-    }
-}
-
 impl Program for &Options {
     fn run<S: Syscalls>(self, backend: S) -> Result<()> {
+        // For the protection domain and the pool.
         let mut slots = [const { Slot::new() }; 2];
         let context = Context::open(backend, &mut slots)?;
-        let pd = context.create_pd()?;
+        // For each queue pair, the completion queue and the shared receive queue.
         let mut slots: Vec<_> = (0..self.lanes() + 2).map(|_| QueueSlot::new()).collect();
-        // Each lane has a buffer to send from, and two to receive into.
-        let step = self.offset() + self.size();
-        let count = 3 * self.lanes() as usize;
-        let mut region = pd.allocate(count * step, Access::LOCAL_WRITE)?;
-        let buffers = (0..count).map(|nth| region.buffer(nth * step..(nth + 1) * step));
-        let mut buffers = buffers.collect::<Result<Vec<_>, _>>()?;
-
-        let mut session = Session::new(self, &pd, &mut slots, &mut buffers)?;
-        for (nth, buffer) in buffers.into_iter().enumerate() {
-            session.receive(nth / 2, buffer)?;
-        }
-        session.meet_peer()?;
+        let pd = context.create_pd()?;
+        let mut rally = Rally::new(self, &pd, &mut slots)?;
+        peer::meet(self, rally.endpoints()?, |peers| rally.connect(peers))?;
         let start = Instant::now();
-        session.bounce()?;
+        rally.bounce()?;
 
         let (seconds, iters) = (start.elapsed().as_secs_f64(), f64::from(self.iters));
         let bytes = 2.0 * self.size() as f64 * iters;
@@ -166,81 +71,71 @@ impl Program for &Options {
     }
 }
 
-impl<'o, 'c, S: Syscalls> Session<'o, 'c, S> {
-    /// Takes one of `buffers` for each lane.
-    fn new(
-        options: &'o Options,
-        pd: &Pd<'c, S>,
-        slots: &'c mut [QueueSlot],
-        buffers: &mut Vec<Buffer<'c>>,
-    ) -> Result<Self> {
+impl<'o, 'c, S: Syscalls> Rally<'o, 'c, S> {
+    /// Creates the queues, and posts their receives.
+    fn new(options: &'o Options, pd: &Pd<'c, S>, slots: &'c mut [QueueSlot]) -> Result<Self> {
+        let limits = QpLimits { send_depth: 1, receive_depth: 2, ..QpLimits::default() };
+        let attachment = Attachment {
+            port: options.ib_port,
+            gid_index: options.gid_idx.unwrap_or(0),
+            ..Attachment::default()
+        };
+        let config = QpConfig { limits, attachment, ..QpConfig::default() };
+        // Each needs a buffer and room for its completion, whether or not the receives are shared.
+        let requests = options.lanes() * config.completions();
+        let message = Message::new(options);
+        let pool = pd.allocate_pool(&PoolConfig::new(requests as usize, message.room()))?;
+        let take = || pool.take().context("the pool is empty");
+
         let mut queues = Queues::new(pd.context(), slots)?;
         let cq = queues.create_cq_with(&CqConfig {
-            capacity: 3 * options.lanes(),
+            capacity: requests,
             notifications: options.events,
             ..CqConfig::default()
         })?;
-        let shared = SrqConfig { depth: 2 * options.lanes(), ..SrqConfig::default() };
+        let shared =
+            SrqConfig { depth: options.lanes() * limits.receive_depth, ..SrqConfig::default() };
         let srq = (options.transport == Transport::Srq)
             .then(|| queues.create_srq(pd, cq, &shared))
             .transpose()?;
-        let config = QpConfig {
-            limits: QpLimits { send_depth: 1, receive_depth: 2, ..QpLimits::default() },
-            attachment: Attachment {
-                port: options.ib_port,
-                gid_index: options.gid_idx.unwrap_or(0),
-                ..Attachment::default()
-            },
-            shared_receives: srq,
-            ..QpConfig::default()
-        };
-        let mut lanes = Vec::new();
-        for mut outgoing in buffers.drain(..options.lanes() as usize) {
-            let (id, link) = match options.transport {
-                Transport::Rc | Transport::Srq => {
-                    queues.create_qp(pd, cq, &config).map(|qp| (qp.id(), Link::Reliable(qp)))
-                }
-                Transport::Uc => {
-                    queues.create_qp_of(pd, cq, &config).map(|qp| (qp.id(), Link::Unreliable(qp)))
-                }
-                Transport::Ud => queues
-                    .create_qp_of(pd, cq, &config)
-                    .map(|qp| (qp.id(), Link::Datagram(qp, None))),
-            }?;
-            outgoing.set(&options.message())?;
-            lanes.push(Lane { link, id, outgoing: Some(outgoing), is_due: options.host.is_some() });
+        let config = QpConfig { shared_receives: srq, ..config };
+
+        let mut rally = Self { options, message, queues, cq, srq, lanes: Vec::new() };
+        for lane in 0..options.lanes() as usize {
+            rally.add_lane(pd, &config, take()?)?;
+            for _ in 0..limits.receive_depth {
+                rally.receive(lane, take()?)?;
+            }
         }
-        Ok(Self { options, queues, cq, srq, lanes })
+        Ok(rally)
     }
 
-    fn meet_peer(&mut self) -> Result<()> {
-        let Options { host, port, .. } = self.options;
-        let own = self.lanes.iter().map(|lane| self.queues.endpoint(lane.id));
-        let mut own = own.collect::<Result<Vec<_>, _>>()?;
-        // rdma-core's programs send a global route header exactly if they are told a GID.
-        if self.options.gid_idx.is_none() && own.iter().all(|endpoint| endpoint.lid != 0) {
-            own.iter_mut().for_each(|endpoint| endpoint.gid = Default::default());
-        }
-        let stream = match host {
-            Some(host) => TcpStream::connect((host.as_str(), *port))
-                .with_context(|| format!("cannot reach {host}:{port}"))?,
-            None => {
-                let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, *port));
-                listener.with_context(|| format!("cannot listen on port {port}"))?.accept()?.0
+    fn add_lane(
+        &mut self,
+        pd: &Pd<'c, S>,
+        config: &QpConfig,
+        mut outgoing: Buffer<'c>,
+    ) -> Result<()> {
+        let (queues, cq) = (&mut self.queues, self.cq);
+        let (id, link) = match self.options.transport {
+            Transport::Rc | Transport::Srq => {
+                queues.create_qp(pd, cq, config).map(|qp| (qp.id(), Link::Reliable(qp)))
             }
-        };
-        stream.set_read_timeout(Some(PATIENCE))?;
-        let mut exchange =
-            Exchange { stream, records: if self.srq.is_some() { SRQ_RECORDS } else { 1 } };
-        if host.is_some() {
-            exchange.tell(&own)?;
-            self.connect(&exchange.listen()?)?;
-            exchange.say_done()
-        } else {
-            self.connect(&exchange.listen()?)?;
-            exchange.tell(&own)?;
-            exchange.hear_done()
-        }
+            Transport::Uc => {
+                queues.create_qp_of(pd, cq, config).map(|qp| (qp.id(), Link::Unreliable(qp)))
+            }
+            Transport::Ud => {
+                queues.create_qp_of(pd, cq, config).map(|qp| (qp.id(), Link::Datagram(qp, None)))
+            }
+        }?;
+        outgoing.set(&self.message.bytes)?;
+        let is_due = self.options.host.is_some();
+        self.lanes.push(Lane { link, id, outgoing: Some(outgoing), is_due });
+        Ok(())
+    }
+
+    fn endpoints(&self) -> Result<Vec<Endpoint>, mlx4::Error> {
+        self.lanes.iter().map(|lane| self.queues.endpoint(lane.id)).collect()
     }
 
     fn connect(&mut self, peers: &[Endpoint]) -> Result<()> {
@@ -261,7 +156,7 @@ impl<'o, 'c, S: Syscalls> Session<'o, 'c, S> {
     }
 
     fn bounce(&mut self) -> Result<()> {
-        let (iters, expected) = (self.options.iters, self.options.message());
+        let iters = self.options.iters;
         let (mut posted, mut sent, mut received) = (0, 0, 0);
         for lane in 0..self.lanes.len() {
             posted += u32::from(posted < iters && self.send_if_due(lane)?);
@@ -275,7 +170,7 @@ impl<'o, 'c, S: Syscalls> Session<'o, 'c, S> {
             if is_receive {
                 received += 1;
                 if self.options.chk {
-                    self.options.check(buffer.bytes()?, &expected)?;
+                    self.message.check(buffer.bytes()?)?;
                 }
                 self.lanes[lane].is_due = true;
                 self.receive(lane, buffer)?;

@@ -35,8 +35,9 @@ struct Link<'c, S: Syscalls> {
 impl<'c, S: Syscalls> Link<'c, S> {
     fn new(pd: &Pd<'c, S>, slots: &'c mut [QueueSlot]) -> Result<Self> {
         let mut queues = Queues::new(pd.context(), slots)?;
-        let cq = queues.create_cq(128)?;
-        let qp = queues.create_qp(pd, cq, &QpConfig::default())?;
+        let config = QpConfig::default();
+        let cq = queues.create_cq(config.completions())?;
+        let qp = queues.create_qp(pd, cq, &config)?;
         queues.connect(qp, &queues.endpoint(qp)?)?;
         Ok(Self { queues, cq, qp, pool: pd.allocate_pool(&PoolConfig::new(1, LARGEST))? })
     }
@@ -117,7 +118,8 @@ fn report(way: &str, cost: &Mutex<Cost>) {
 fn main() -> Result<()> {
     // As under an operating system, neighbouring pages are not neighbours on the bus.
     let card = SimCard::open_with(&Options { scattered: true, ..Options::default() })?;
-    let mut slots = Vec::from_iter((0..CACHE_ENTRIES + 8).map(|_| Slot::new()));
+    // For each entry, the cache itself, the protection domain and the pool.
+    let mut slots = Vec::from_iter((0..CACHE_ENTRIES + 3).map(|_| Slot::new()));
     let (mut queue_slots, mut cache_slots) =
         ([const { QueueSlot::new() }; 2], vec![CacheSlot::new(); CACHE_ENTRIES]);
     let context = Context::open(card.file()?, &mut slots)?;
