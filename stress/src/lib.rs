@@ -1,7 +1,6 @@
 //! Random work for the driver on the card model. Every choice is read from a string of bytes, so
 //! the soak, the seeded tests and the fuzzer share their code. A failed check is a panic.
 
-mod frames;
 pub mod hostile;
 mod noise;
 mod rig;

@@ -4,23 +4,19 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::time::Duration;
 
-use mlx4::native::File;
 use mlx4::{
     Access, CacheLimits, CacheSlot, Cached, Cq, Error, OwnedCache, Pd, Qp, QpConfig, QueueSlot,
     Queues, Region, RemoteRegion,
 };
-use mlx4_sim::{Options, SimPlatform};
+use mlx4_sim::Options;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
-use proptest::test_runner::RngSeed;
 
-use crate::rig::{PAGE, context, open};
+use crate::rig::{File, PAGE, context, open, seeded};
 
 const ARENA: usize = 48 * PAGE as usize;
 const ENTRIES: usize = 6;
 const PINNED: u64 = 28 * PAGE;
-
-type Backend<'a> = File<'a, SimPlatform>;
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -137,18 +133,18 @@ impl Reference {
 
 /// A queue pair that is its own peer, and what the arena should hold.
 struct Mover<'c, 'a> {
-    queues: Queues<'c, Backend<'a>>,
+    queues: Queues<'c, File<'a>>,
     cq: Cq,
     qp: Qp,
-    scratch: Region<'c, Backend<'a>>,
+    scratch: Region<'c, File<'a>>,
     expected: Vec<u8>,
     random: fastrand::Rng,
 }
 
 impl<'c, 'a> Mover<'c, 'a> {
-    fn new(pd: &Pd<'c, Backend<'a>>, slots: &'c mut [QueueSlot]) -> Self {
+    fn new(pd: &Pd<'c, File<'a>>, slots: &'c mut [QueueSlot]) -> Self {
         let mut queues = Queues::new(pd.context(), slots).unwrap();
-        let cq = queues.create_cq(128).unwrap();
+        let cq = queues.create_cq(QpConfig::default().completions()).unwrap();
         let qp = Self::connect(&mut queues, pd, cq);
         let scratch = pd.allocate(ARENA, Access::READ_WRITE).unwrap();
         Self {
@@ -161,7 +157,7 @@ impl<'c, 'a> Mover<'c, 'a> {
         }
     }
 
-    fn connect(queues: &mut Queues<'c, Backend<'a>>, pd: &Pd<'c, Backend<'a>>, cq: Cq) -> Qp {
+    fn connect(queues: &mut Queues<'c, File<'a>>, pd: &Pd<'c, File<'a>>, cq: Cq) -> Qp {
         let qp = queues.create_qp(pd, cq, &QpConfig::default()).unwrap();
         queues.connect(qp, &queues.endpoint(qp).unwrap()).unwrap();
         qp
@@ -189,12 +185,7 @@ impl<'c, 'a> Mover<'c, 'a> {
     }
 
     /// Uses every right that was asked for, and tries for a byte and a right more.
-    fn exercise(
-        &mut self,
-        keys: &Cached<'_, 'c, Backend<'a>>,
-        range: Range<usize>,
-        access: Access,
-    ) {
+    fn exercise(&mut self, keys: &Cached<'_, 'c, File<'a>>, range: Range<usize>, access: Access) {
         let (remote, scratch) = (keys.remote(), self.scratch.remote());
         let mut fresh = vec![0; range.len()];
         self.random.fill(&mut fresh);
@@ -295,12 +286,7 @@ fn run(steps: Vec<Step>, merged_bytes: u64) {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 48,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(seeded(48))]
 
     #[test]
     fn the_cache_does_what_a_list_does(steps in steps()) {

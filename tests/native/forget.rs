@@ -12,7 +12,7 @@ use mlx4::{
 };
 use mlx4_sim::{Execution, Options, SimCard};
 
-use crate::rig::{memory_held, open, small};
+use crate::rig::{memory_held, open, queue_pair, small};
 
 /// Forgets the handles whose turn has a bit in the mask, and drops the others.
 struct Fates {
@@ -126,8 +126,7 @@ fn the_bytes_of_a_forgotten_receive_stay_out_of_reach() -> Result<(), Error> {
     let pd = context.create_pd()?;
     let mut region = pd.allocate(64, Access::LOCAL_WRITE)?;
     let mut queues = Queues::new(&context, &mut queue_slots)?;
-    let cq = queues.create_cq(128)?;
-    let qp = queues.create_qp(&pd, cq, &QpConfig::default())?;
+    let (_, qp) = queue_pair(&mut queues, &pd);
     queues.receiver(qp)?.receive(region.buffer(0..64)?, 0)?;
     forget(queues);
 

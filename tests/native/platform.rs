@@ -4,11 +4,11 @@ use std::alloc::Layout;
 use std::time::Duration;
 
 use mlx4::native::{DmaRange, Platform};
-use mlx4::{QpConfig, QueueSlot, Queues};
+use mlx4::{QueueSlot, Queues};
 use mlx4_sim::{DmaFault, Execution, Host, Options, SimCard, SimPlatform};
 use uverbs::Access;
 
-use crate::rig::{PAGE, context, open, small};
+use crate::rig::{PAGE, context, open, queue_pair, small};
 
 #[test]
 fn a_deferred_write_between_cabled_cards_is_in_flight_until_somebody_waits() {
@@ -26,8 +26,7 @@ fn a_deferred_write_between_cabled_cards_is_in_flight_until_somebody_waits() {
         let mut queues =
             Queues::new(pd.context(), Box::leak(Box::new([const { QueueSlot::new() }; 2])))
                 .unwrap();
-        let cq = queues.create_cq(256).unwrap();
-        let qp = queues.create_qp(pd, cq, &QpConfig::default()).unwrap();
+        let (cq, qp) = queue_pair(&mut queues, pd);
         (queues, cq, qp)
     });
     near.connect(near_qp, &far.endpoint(far_qp).unwrap()).unwrap();

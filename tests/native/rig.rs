@@ -4,7 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use mlx4::abi as private;
 use mlx4::hw::command::{Opcode, Status};
-use mlx4::native::{File, Profile};
+use mlx4::native::Profile;
+use mlx4::{Cq, Pd, Qp, QpConfig, Queues};
 use mlx4_sim::{Options, SimCard, SimPlatform, Verdict};
 use uverbs::abi::{self, QpAttrMask as Mask, QpState};
 use uverbs::command::Neutral;
@@ -14,7 +15,8 @@ use zerocopy::FromBytes;
 
 pub(crate) const PAGE: u64 = 4096;
 
-pub(crate) type Context<'a, S = File<'a, SimPlatform>> = mlx4::Context<'a, S>;
+pub(crate) type File<'a> = mlx4::native::File<'a, SimPlatform>;
+pub(crate) type Context<'a, S = File<'a>> = mlx4::Context<'a, S>;
 
 pub(crate) fn small() -> Options {
     Options { profile: Profile::SMALLEST, ..Options::default() }
@@ -30,6 +32,13 @@ pub(crate) fn context(card: &SimCard) -> Context<'_> {
 
 pub(crate) fn context_on<'a, S: Syscalls>(backend: S) -> Context<'a, S> {
     Context::open(backend, Vec::from_iter((0..64).map(|_| Slot::new())).leak()).unwrap()
+}
+
+/// A default queue pair on a completion queue of its own, which take two slots.
+pub(crate) fn queue_pair<'c, S: Syscalls>(queues: &mut Queues<'c, S>, pd: &Pd<'c, S>) -> (Cq, Qp) {
+    let config = QpConfig::default();
+    let cq = queues.create_cq(config.completions()).unwrap();
+    (cq, queues.create_qp(pd, cq, &config).unwrap())
 }
 
 /// The bytes that are allocated, and the pages that are mapped for DMA.

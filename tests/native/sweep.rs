@@ -14,7 +14,7 @@ use uverbs::command::Reply;
 use uverbs::sys::{Hook, Injector, Operation, OperationKind, Syscalls};
 use uverbs::{Errno, Fault};
 
-use crate::rig::{memory_held, open};
+use crate::rig::{File, memory_held, open};
 
 /// Notes whether a command that ends a queue has failed. If that was in a drop, nobody is left to
 /// try again, and the queue is knowingly kept until its file closes.
@@ -99,7 +99,6 @@ type Trial<'a> = &'a mut dyn FnMut(&dyn Fn(&mut Model<'_>), &dyn Hook, u64) -> S
 
 /// `points` makes the trials of one case, and returns how many calls it failed.
 fn sweep(what: &str, points: impl Fn(Trial<'_>) -> u64) {
-    type File<'c> = mlx4::native::File<'c, SimPlatform>;
     let (mut subject, mut total) = (Subject::new(Config::default()), 0);
     for (index, Case { name, .. }) in cases::<File>().enumerate() {
         if index == mlx4_conformance::cases::<File>().count() {

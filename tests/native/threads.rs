@@ -4,9 +4,9 @@ use std::sync::Barrier;
 use std::thread;
 use std::time::Duration;
 
-use mlx4::{Access, Error, Inline, QpConfig, QueueSlot, Queues};
+use mlx4::{Access, Error, Inline, QueueSlot, Queues};
 
-use crate::rig::{context, open, small};
+use crate::rig::{context, open, queue_pair, small};
 
 /// As many as the card has BlueFlame registers.
 const THREADS: u8 = 8;
@@ -21,8 +21,7 @@ fn threads_send_by_blueflame_and_register_at_once() {
         let mut slots = [const { QueueSlot::new() }; 2];
         let mut queues = Queues::new(&context, &mut slots)?;
         start.wait();
-        let cq = queues.create_cq(128)?;
-        let qp = queues.create_qp(&pd, cq, &QpConfig::default())?;
+        let (cq, qp) = queue_pair(&mut queues, &pd);
         queues.connect(qp, &queues.endpoint(qp)?)?;
         for round in 0..ROUNDS {
             let (region, [low, high]) = (pd.allocate(3, Access::READ_WRITE)?, round.to_le_bytes());

@@ -7,12 +7,10 @@ use mlx4::{
     BufferList, Cq, Datagram, Done, ListSlot, PostError, Qp, QpConfig, QpLimits, QueueSlot, Queues,
     Sharing, SrqConfig, Transport, XrcSend,
 };
-use mlx4_sim::{Config, Options, SimCard, SimPlatform};
+use mlx4_sim::{Config, Options, SimCard};
 use uverbs::{Access, Attachment, ConnectOptions, Endpoint, Errno, Error, EventKind, Gid};
 
-use crate::rig::{Context, context, memory_held, open, small};
-
-type File<'a> = mlx4::native::File<'a, SimPlatform>;
+use crate::rig::{Context, File, context, memory_held, open, small};
 
 const PATIENCE: Duration = Duration::from_secs(1);
 

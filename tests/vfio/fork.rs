@@ -21,8 +21,9 @@ fn fork_with_a_card() -> Result<Option<Pid>, Error> {
     let pd = context.create_pd()?;
     let region = pd.allocate(4096, Access::READ_WRITE)?;
     let mut queues = Queues::new(&context, &mut queue_slots)?;
-    let cq = queues.create_cq(128)?;
-    let qp = queues.create_qp(&pd, cq, &QpConfig::default())?;
+    let config = QpConfig::default();
+    let cq = queues.create_cq(config.completions())?;
+    let qp = queues.create_qp(&pd, cq, &config)?;
     queues.connect(qp, &queues.endpoint(qp)?)?;
 
     // SAFETY: tests run one at a time, and the child takes no lock of std's.

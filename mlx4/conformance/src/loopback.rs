@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use mlx4::{Completion, Cq, Mlx4, Pd, Qp, QpConfig, QpLimits, QueueSlot, Queues};
+use mlx4::{Completion, Connected, Cq, Mlx4, Pd, Qp, QpConfig, QpLimits, QueueSlot, Queues};
 use uverbs::abi::ReregFlags;
 use uverbs::sys::Syscalls;
 use uverbs::{Buffer, Error, RemoteRegion};
@@ -52,12 +52,10 @@ impl<'c, S: Syscalls> Loopback<'c, S> {
         limits: QpLimits,
     ) -> Result<Self, Error> {
         let mut queues = Queues::new(pd.context(), slots)?;
+        let config = QpConfig { limits, ..QpConfig::default() };
         let mut side = || {
-            let cq = queues.create_cq(limits.send_depth + limits.receive_depth)?;
-            Ok::<_, Error>((
-                queues.create_qp(pd, cq, &QpConfig { limits, ..QpConfig::default() })?,
-                cq,
-            ))
+            let cq = queues.create_cq(config.completions())?;
+            Ok::<_, Error>((queues.create_qp(pd, cq, &config)?, cq))
         };
         let ((near, near_cq), (far, far_cq)) = (side()?, side()?);
         connect(&mut queues, near, far)?;
@@ -76,8 +74,8 @@ impl<'c, S: Syscalls> Loopback<'c, S> {
 /// Connects two queue pairs of one owner to each other.
 pub(crate) fn connect<S: Syscalls>(
     queues: &mut Queues<'_, S>,
-    one: Qp,
-    other: Qp,
+    one: Qp<impl Connected>,
+    other: Qp<impl Connected>,
 ) -> Result<(), Error> {
     queues.connect(one, &queues.endpoint(other)?)?;
     queues.connect(other, &queues.endpoint(one)?)

@@ -65,7 +65,8 @@ impl Bench {
         publish::write(&rows).map(|()| 0)
     }
 
-    /// Takes one sample of each case, from the build that the tests use, and runs the differential test. Its times mean nothing.
+    /// Takes one sample of each case, from the build that the tests use, and runs the differential
+    /// test. Its times mean nothing.
     pub(crate) fn check() -> Result<()> {
         let program = cargo::build_tested(&["--features=bench/peers", "--bin=bench"], "bench")?;
         cargo::run(&["test", "--package=bench", "--features=peers"])?;

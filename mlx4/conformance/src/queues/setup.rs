@@ -71,7 +71,7 @@ pub(super) fn a_completion_queue_cannot_be_overbooked<S: Syscalls>(
 pub(super) fn impossible_peers_are_refused<S: Syscalls>(bench: &Bench<'_, S>) -> Outcome {
     let mut slots = slots();
     let mut queues = Queues::new(bench.context, &mut slots)?;
-    let cq = queues.create_cq(128)?;
+    let cq = queues.create_cq(QpConfig::default().completions())?;
     let qp = queues.create_qp(&bench.pd, cq, &QpConfig::default())?;
     let own = queues.endpoint(qp)?;
     refused!(queues.connect(qp, &Endpoint { mtu: 0, ..own }), Error::Invalid(_));
@@ -122,7 +122,7 @@ pub(super) fn a_failed_connect_can_be_repeated<S: Syscalls>(bench: &Bench<'_, S>
     let target = bench.pd.allocate(4, Access::READ_WRITE)?;
     let mut slots = slots();
     let mut queues = Queues::new(bench.context, &mut slots)?;
-    let cq = queues.create_cq(3 * 128)?;
+    let cq = queues.create_cq(3 * QpConfig::default().completions())?;
     // The port query, and each of the two transitions.
     for passing in 0..3 {
         let qp = queues.create_qp(&bench.pd, cq, &QpConfig::default())?;

@@ -89,7 +89,7 @@ pub(super) fn stale_handles_are_refused<S: Syscalls>(bench: &Bench<'_, S>) -> Ou
     link.queues.destroy_qp(link.far, drop)?;
     link.queues.destroy_cq(link.far_cq)?;
     // These take the slots that were just freed.
-    let cq = link.queues.create_cq(128)?;
+    let cq = link.queues.create_cq(QpConfig::default().completions())?;
     link.queues.create_qp(&bench.pd, cq, &QpConfig::default())?;
     for (qp, cq) in [(link.far, link.far_cq), (other.near, other.near_cq)] {
         refused!(link.queues.sender(qp), Error::Post(PostError::StaleHandle));

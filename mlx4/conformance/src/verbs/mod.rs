@@ -19,7 +19,7 @@ use mlx4::{
 use uverbs::sys::Syscalls;
 use uverbs::{ConnectOptions, Error, EventKind, Subject};
 
-use crate::loopback::PATIENCE;
+use crate::loopback::{PATIENCE, connect};
 use crate::{Case, Mlx4Driver, Outcome};
 
 type Bench<'c, S> = crate::bench::Bench<'c, Mlx4<S>>;
@@ -116,8 +116,7 @@ impl<'b, 'c, S: Syscalls> Lab<'b, 'c, S> {
     }
 
     fn couple(&mut self, one: Qp<impl Connected>, other: Qp<impl Connected>) -> Result<(), Error> {
-        self.queues.connect(one, &self.queues.endpoint(other)?)?;
-        self.queues.connect(other, &self.queues.endpoint(one)?)
+        connect(&mut self.queues, one, other)
     }
 
     /// A [`small`] queue pair, and one of `config` that it is connected to.

@@ -3,6 +3,7 @@
 mod cards;
 mod chipset;
 mod iommu;
+mod machine;
 mod proxy;
 mod qtest;
 mod ram;
@@ -10,29 +11,21 @@ mod ram;
 use std::cell::RefCell;
 use std::ffi::OsString;
 use std::fs::File;
-use std::os::fd::AsRawFd;
-use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Child, Command, ExitCode};
+use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{Parser, value_parser};
 use mlx4_sim::Config;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::process::{Signal, set_parent_process_death_signal};
 
 use crate::cards::Cards;
 use crate::chipset::{Chipset, Slot};
+use crate::machine::{FIRST_DEVICE, Machine};
 use crate::proxy::{Message, Proxy};
-use crate::qtest::Qtest;
 
 /// The exit status when the guest's driver broke a rule of the card.
 const VIOLATED: u8 = 70;
-
-/// The first card is 0000:00:04.0.
-const FIRST_DEVICE: u8 = 4;
 
 /// Runs QEMU with models of the ConnectX-3 on its PCI bus.
 ///
@@ -66,56 +59,6 @@ fn main() -> ExitCode {
         eprintln!("mlx4-qemu: {error:#}");
         ExitCode::FAILURE
     })
-}
-
-/// A QEMU that is yet to start, and our ends of its sockets.
-struct Machine {
-    command: Command,
-    /// QEMU's ends, which it inherits.
-    sockets: Vec<UnixStream>,
-    chipset: RefCell<Chipset>,
-    proxies: Vec<Proxy>,
-}
-
-impl Machine {
-    fn new(command_line: &[OsString], cards: u8, iommu: bool) -> Result<Self> {
-        let mut command = Command::new(&command_line[0]);
-        command.args(&command_line[1..]);
-        let mut sockets = Vec::new();
-        let mut connect = || -> Result<_> {
-            let (ours, theirs) = UnixStream::pair()?;
-            let number = theirs.as_raw_fd();
-            sockets.push(theirs);
-            Ok((ours, number))
-        };
-        let (qtest, fd) = connect()?;
-        // QEMU finds this character device by its name.
-        command.args(["-chardev", &format!("socket,id=qtest,fd={fd}")]);
-        command.args(["-qtest", "chardev:qtest", "-qtest-log", "none"]);
-
-        let mut proxies = Vec::new();
-        for device in FIRST_DEVICE..FIRST_DEVICE + cards {
-            let (socket, fd) = connect()?;
-            command.args(["-device", &format!("x-pci-proxy-dev,addr={device},fd={fd}")]);
-            proxies.push(Proxy(socket));
-        }
-        Ok(Self {
-            command,
-            sockets,
-            chipset: RefCell::new(Chipset::new(Qtest::new(qtest), iommu)),
-            proxies,
-        })
-    }
-
-    /// QEMU dies with this process.
-    fn start(&mut self) -> Result<Child> {
-        let sockets = std::mem::take(&mut self.sockets);
-        sockets.iter().try_for_each(|socket| fcntl_setfd(socket, FdFlags::empty()))?;
-        let qemu = &mut self.command;
-        // SAFETY: the closure makes one system call, and neither allocates nor locks.
-        unsafe { qemu.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
-        qemu.spawn().with_context(|| format!("cannot start {:?}", qemu.get_program()))
-    }
 }
 
 /// A card's socket and its place, until its machine stops.

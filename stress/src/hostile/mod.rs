@@ -2,6 +2,8 @@
 //! of bounds, or a buffer with two owners. Each function is the body of a fuzz target, and returns
 //! how far the input got.
 
+mod commands;
+
 use std::sync::Mutex;
 
 use mlx4::command::Request;
@@ -13,8 +15,8 @@ use mlx4::{Access, Error, Token, sys};
 use mlx4_sim::{Card, Options, SimHost, SimPlatform};
 use zerocopy::IntoBytes;
 
+pub use self::commands::commands;
 use crate::Noise;
-pub use crate::frames::commands;
 use crate::rig;
 use crate::workload::{Counts, Slots, Trust, Workload};
 
