@@ -49,11 +49,9 @@ pub(super) fn inline_frames_of_every_size<S: Syscalls>(bench: &Bench<'_, S>) -> 
         let (bytes, mut frames) =
             (Packet { len, position: len, ..Packet::SMALL }.bytes(), Frames::new());
         (0..burst).try_for_each(|_| rig.load(&mut frames, &bytes, Offload::None))?;
-        let free = rig.cache.len() + rig.pool.available();
+        let free = rig.unused_buffers();
         ensure!(rig.tx.tx_burst(&mut rig.cache, &mut frames)? == burst);
-        ensure!(
-            rig.cache.len() + rig.pool.available() - free == if len <= INLINE { burst } else { 0 }
-        );
+        ensure!(rig.unused_buffers() - free == if len <= INLINE { burst } else { 0 });
         rig.flush(&mut frames)?;
         ensure!(rig.receive(burst)?.iter().all(|frame| frame.buffer.bytes() == Ok(&bytes)));
     }
@@ -101,7 +99,7 @@ pub(super) fn a_full_ring_and_an_empty_pool_lose_no_buffer<S: Syscalls>(
     ensure!(rig.tx.room() == 0 && rig.tx.counters().full == 1);
     rig.flush(&mut frames)?;
 
-    let hoard: Vec<_, { super::rig::BUFFERS }> = core::iter::from_fn(|| rig.cache.take()).collect();
+    let hoard: Vec<_, BUFFERS> = core::iter::from_fn(|| rig.cache.take()).collect();
     let received = rig.receive(12)?;
     ensure!(
         received.iter().enumerate().all(|(nth, frame)| frame.buffer.bytes() == Ok(&numbered(nth)))

@@ -38,7 +38,7 @@ pub(super) fn the_card_fills_in_and_checks_checksums<S: Syscalls>(bench: &Bench<
             rig.send(&bytes, Offload::None)?;
             let found = rig.receive_one()?.received;
             ensure!(found.is_ip_checksum_good() == is_ip_good);
-            ensure!(!is_ip_good || !found.is_transport_checksum_good());
+            ensure!(!found.is_transport_checksum_good());
         }
     }
     rig.finish()
