@@ -12,6 +12,8 @@ use device::{Device, Program};
 use mlx4::ethernet::{Filter, Rule, RxConfig, RxGroup, TxConfig, TxQueue};
 use mlx4::{Context, PoolConfig, Slot, heapless::Vec, sys::Syscalls};
 
+const BURST: usize = 32;
+
 /// Forwards every frame between the two ports of a card, and prints the counts.
 #[derive(Parser)]
 struct Forward {
@@ -27,19 +29,18 @@ impl Program for &Forward {
         let (node, mut slots) = (backend.numa_node(), [const { Slot::new() }; 2]);
         let context = Context::open(backend, &mut slots)?;
         let pd = context.create_pd()?;
+        let rx = RxConfig { node, ..RxConfig::default() };
+        let tx = TxConfig { node, ..TxConfig::default() };
+        let count = 2 * (rx.buffers() + tx.buffers() + BURST);
         let mut cache =
-            pd.allocate_pool(&PoolConfig { node, ..PoolConfig::new(2304, 2048) })?.cache(64)?;
+            pd.allocate_pool(&PoolConfig { node, ..PoolConfig::new(count, 2048) })?.cache(64)?;
         let mut lane = |from, to| {
-            let mut rx = RxGroup::new(
-                &pd,
-                &RxConfig { port: from, node, ..RxConfig::default() },
-                &mut cache,
-            )?;
+            let mut rx = RxGroup::new(&pd, &RxConfig { port: from, ..rx }, &mut cache)?;
             rx.steer(Rule::Promiscuous)?;
             // Under Linux, the port's network interface would keep these.
             rx.steer(Filter::BROADCAST)?;
-            let tx = TxQueue::new(&pd, &TxConfig { port: to, node, ..TxConfig::default() })?;
-            anyhow::Ok((from, rx, tx, Vec::<_, 32>::new()))
+            let tx = TxQueue::new(&pd, &TxConfig { port: to, ..tx })?;
+            anyhow::Ok((from, rx, tx, Vec::<_, BURST>::new()))
         };
         let mut lanes = [lane(1, 2)?, lane(2, 1)?];
 

@@ -1,6 +1,7 @@
 //! Bounces messages off another copy of itself, or off one of rdma-core's `ibv_*_pingpong`.
 
 mod device;
+#[path = "pingpong/exchange.rs"]
 mod exchange;
 #[path = "pingpong/message.rs"]
 mod message;

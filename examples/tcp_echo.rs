@@ -48,9 +48,11 @@ fn host<S: Syscalls>(
     let context = Context::open(backend, &mut slots)?;
     let (pd, link) = (context.create_pd()?, context.link(1)?);
     let buffer_size = usize::from(link.mtu) + 64;
-    let mut cache = pd.allocate_pool(&PoolConfig::new(1280, buffer_size))?.cache(32)?;
-    let mut rx = RxGroup::new(&pd, &RxConfig::default(), &mut cache)?;
-    let mut tx = TxQueue::new(&pd, &TxConfig { inline: 104, ..TxConfig::default() })?;
+    let (rx, tx) = (RxConfig::default(), TxConfig { inline: 104, ..TxConfig::default() });
+    let count = rx.buffers() + tx.buffers() + ethernet::DEVICE_BUFFERS;
+    let mut cache = pd.allocate_pool(&PoolConfig::new(count, buffer_size))?.cache(32)?;
+    let mut rx = RxGroup::new(&pd, &rx, &mut cache)?;
+    let mut tx = TxQueue::new(&pd, &tx)?;
     rx.steer(Filter::to(link.mac))?;
     rx.steer(Filter::BROADCAST)?;
     let mut device = ethernet::Device::new(&mut rx[0], &mut tx, cache)?;

@@ -60,10 +60,16 @@ pub(crate) struct Holdings {
 }
 
 impl<P: Provider> Context<'_, P> {
+    /// For providers: [`destroy`](Self::destroy), with the command that `object` needs.
+    ///
+    /// # Errors
+    ///
+    /// As for [`destroy`](Self::destroy).
+    ///
     /// # Safety
     ///
     /// As for [`destroy`](Self::destroy).
-    unsafe fn destroy_object(&self, object: Object) -> Result<(), Error> {
+    pub unsafe fn destroy_object(&self, object: Object) -> Result<(), Error> {
         // SAFETY: the caller's contract.
         unsafe {
             match object {

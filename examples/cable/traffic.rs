@@ -21,6 +21,8 @@ fn frame(number: u64) -> std::vec::Vec<u8> {
     [&ADDRESS[..], &ADDRESS, &ETHER_TYPE, &number.to_be_bytes(), &[0; 42]].concat()
 }
 
+const BURST: usize = 32;
+
 pub(crate) struct Traffic;
 
 impl Program for Traffic {
@@ -28,13 +30,14 @@ impl Program for Traffic {
         let mut slots = [const { Slot::new() }; 2];
         let context = Context::open(backend, &mut slots)?;
         let pd = context.create_pd()?;
-        let mut cache = pd.allocate_pool(&PoolConfig::new(1024, 64))?.cache(32)?;
+        let count = RxConfig::default().buffers() + TxConfig::default().buffers() + 2 * BURST;
+        let mut cache = pd.allocate_pool(&PoolConfig::new(count, 64))?.cache(32)?;
         for (from, to) in [(1, 2), (2, 1)] {
             let mut tx = TxQueue::new(&pd, &TxConfig { port: from, ..TxConfig::default() })?;
             let mut rx =
                 RxGroup::new(&pd, &RxConfig { port: to, ..RxConfig::default() }, &mut cache)?;
             rx.steer(Filter::to(ADDRESS))?;
-            let (mut outgoing, mut incoming) = (Vec::<_, 32>::new(), Vec::<_, 32>::new());
+            let (mut outgoing, mut incoming) = (Vec::<_, BURST>::new(), Vec::<_, BURST>::new());
             let (mut sent, mut returned, mut progress) = (0, 0, Instant::now());
             while returned < FRAMES {
                 ensure!(cable::is_plugged_in(), "only {returned} of {FRAMES} frames came back");

@@ -174,9 +174,10 @@ struct Loopback<'c, S: Syscalls> {
 impl<'c, S: Syscalls> Loopback<'c, S> {
     fn new(pd: &Pd<'c, S>, slots: &'c mut [QueueSlot]) -> Result<Self, Error> {
         let mut queues = Queues::new(pd.context(), slots)?;
-        let cq = queues.create_cq(256)?;
-        let qp = queues.create_qp(pd, cq, &QpConfig::default())?;
-        let peer = queues.create_qp(pd, cq, &QpConfig::default())?;
+        let config = QpConfig::default();
+        let cq = queues.create_cq(2 * config.completions())?;
+        let qp = queues.create_qp(pd, cq, &config)?;
+        let peer = queues.create_qp(pd, cq, &config)?;
         // Between two machines, each side sends the other its endpoint.
         queues.connect(qp, &queues.endpoint(peer)?)?;
         queues.connect(peer, &queues.endpoint(qp)?)?;

@@ -4,7 +4,7 @@ use core::fmt;
 use core::net::Ipv4Addr;
 use core::time::Duration;
 
-use mlx4::ethernet::{Device, Filter, RxConfig, RxGroup, TxConfig, TxQueue};
+use mlx4::ethernet::{DEVICE_BUFFERS, Device, Filter, RxConfig, RxGroup, TxConfig, TxQueue};
 use mlx4::sys::Syscalls;
 use mlx4::{Context, Error, PoolConfig, Slot};
 use smoltcp::iface::{Config, Interface, SocketSet, SocketStorage};
@@ -21,9 +21,12 @@ pub fn answer(file: impl Syscalls, say: &mut dyn FnMut(fmt::Arguments<'_>)) -> R
     let mut slots = [const { Slot::new() }; 2];
     let context = Context::open(file, &mut slots)?;
     let (pd, mac) = (context.create_pd()?, context.link(1)?.mac);
-    let mut cache = pd.allocate_pool(&PoolConfig::new(128, 2048))?.cache(8)?;
-    let mut rx = RxGroup::new(&pd, &RxConfig { depth: 64, ..RxConfig::default() }, &mut cache)?;
-    let mut tx = TxQueue::new(&pd, &TxConfig { depth: 16, ..TxConfig::default() })?;
+    let rx = RxConfig { depth: 64, ..RxConfig::default() };
+    let tx = TxConfig { depth: 16, ..TxConfig::default() };
+    let count = rx.buffers() + tx.buffers() + DEVICE_BUFFERS;
+    let mut cache = pd.allocate_pool(&PoolConfig::new(count, 2048))?.cache(8)?;
+    let mut rx = RxGroup::new(&pd, &rx, &mut cache)?;
+    let mut tx = TxQueue::new(&pd, &tx)?;
     rx.steer(Filter::to(mac))?;
     rx.steer(Filter::BROADCAST)?;
 

@@ -2,9 +2,9 @@
 
 use core::ptr::NonNull;
 
-use uverbs::Error;
-use uverbs::abi::{self as verbs, CreateCqEx, DestroyCq, ResizeCq};
+use uverbs::abi::{self as verbs, CreateCqEx, ResizeCq};
 use uverbs::sys::{PageRequest, Pages, Syscalls};
+use uverbs::{Error, Object};
 
 use super::cqe_ring::CqeRing;
 use super::reader::Reader;
@@ -187,7 +187,7 @@ impl<S: Syscalls> Queues<'_, S> {
         }
         // SAFETY: the queue is this owner's, and its pages are freed only after the card has let go.
         unsafe {
-            self.context.destroy(&DestroyCq { cq_handle: queue.handle, reserved: 0 })?;
+            self.context.destroy_object(Object::Cq(queue.handle))?;
             let queue = self.table.remove(cq)?;
             self.context.backend().free(queue.pages);
         }

@@ -1,8 +1,8 @@
 //! Creating and destroying queue pairs.
 
-use uverbs::abi::{CreateQp, DestroyQp};
+use uverbs::abi::CreateQp;
 use uverbs::sys::Syscalls;
-use uverbs::{Error, QpControl, QpType};
+use uverbs::{Error, Object, QpControl, QpType};
 
 use super::completion::Discard;
 use super::config::Geometry;
@@ -196,9 +196,7 @@ impl<'c, S: Syscalls> Queues<'c, S> {
             return Err(Error::InUse("multicast groups"));
         }
         // SAFETY: the queue pair is this owner's.
-        unsafe {
-            self.context.destroy(&DestroyQp { qp_handle: pair.control.handle(), reserved: 0 })
-        }?;
+        unsafe { self.context.destroy_object(Object::Qp(pair.control.handle())) }?;
         // It leaves the table before `discard` can unwind, since its handle may be another's by now.
         let mut pair = self.table.remove(qp)?;
         self.release_cq_room(pair.reserved.into_iter().flatten());

@@ -19,7 +19,7 @@ mod tx;
 
 pub use buffers::{FrameBuffer, Span, Supply};
 #[cfg(feature = "smoltcp")]
-pub use device::{Device, RxToken, TxToken};
+pub use device::{DEVICE_BUFFERS, Device, RxToken, TxToken};
 pub use frame::{Frame, Network, Offload, Received, Transport};
 pub use raw_buffer::RawBuffer;
 pub use rx::{Filter, Flow, Hashed, Rule, RxConfig, RxCounters, RxGroup, RxQueue, Steering};

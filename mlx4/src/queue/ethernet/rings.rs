@@ -5,7 +5,7 @@ use core::marker::PhantomData;
 use core::ptr::NonNull;
 use core::slice;
 
-use uverbs::abi::{CreateCqEx, DestroyCq, DestroyQp, DestroyWq};
+use uverbs::abi::CreateCqEx;
 use uverbs::sys::{PageRequest, Pages, Placement, Syscalls};
 use uverbs::{Error, Hold, Object, Remains};
 
@@ -26,13 +26,6 @@ pub(super) struct Plan {
     pub(super) depth: u32,
     pub(super) segments: u32,
     pub(super) node: Option<u16>,
-}
-
-/// The object that reads the ring.
-#[derive(Clone, Copy)]
-pub(super) enum QueueHandle {
-    Qp(u32),
-    Wq(u32),
 }
 
 /// The addresses that the data path works with. A burst copies them, to keep them in registers.
@@ -73,7 +66,7 @@ pub(super) struct Rings<'c, S: Syscalls, B> {
     pub(super) start: NonNull<u8>,
     pub(super) record: NonNull<u32>,
     pub(super) cq_handle: u32,
-    pub(super) queue: Option<QueueHandle>,
+    pub(super) queue: Option<Object>,
     /// Until the rings are closed.
     owned: Option<(CompletionQueue, Pages, Hold)>,
     buffers: PhantomData<B>,
@@ -83,7 +76,7 @@ pub(super) struct Rings<'c, S: Syscalls, B> {
 unsafe impl<S: Syscalls, B: Send> Send for Rings<'_, S, B> {}
 
 impl<'c, S: Syscalls, B> Rings<'c, S, B> {
-    /// Everything but the [`QueueHandle`], which the caller creates and stores.
+    /// Everything but the `queue`, which the caller creates and stores.
     pub(super) fn new(pd: &Pd<'c, S>, plan: &Plan) -> Result<Self, Error> {
         const { assert!(align_of::<Option<B>>() <= crate::hw::uar::PAGE_SIZE) };
         let context = pd.context();
@@ -137,20 +130,12 @@ impl<'c, S: Syscalls, B> Rings<'c, S, B> {
         let context = self.context;
         // SAFETY: the objects are this value's, and the memory goes only after the card has let go.
         unsafe {
-            match self.queue {
-                Some(QueueHandle::Qp(qp_handle)) => {
-                    context.destroy(&DestroyQp { qp_handle, reserved: 0 })?
-                }
-                Some(QueueHandle::Wq(wq_handle)) => {
-                    context.destroy(&DestroyWq { wq_handle, comp_mask: 0 })?
-                }
-                None => {}
-            }
+            self.queue.map_or(Ok(()), |queue| context.destroy_object(queue))?;
             self.queue = None;
             if self.owned.is_none() {
                 return Ok(());
             }
-            context.destroy(&DestroyCq { cq_handle: self.cq_handle, reserved: 0 })?;
+            context.destroy_object(Object::Cq(self.cq_handle))?;
             if let Some((cq, pages, pd)) = self.owned.take() {
                 for index in 0..self.places.wqes.slots() {
                     let row = self.places.row(index, self.segments);
@@ -174,12 +159,9 @@ impl<S: Syscalls, B> Drop for Rings<'_, S, B> {
         unsafe {
             let _ = self.close(drop);
             if let Some((cq, pages, pd)) = self.owned.take() {
-                let object = self.queue.map(|queue| match queue {
-                    QueueHandle::Qp(handle) => Object::Qp(handle),
-                    QueueHandle::Wq(handle) => Object::Wq(handle),
-                });
                 let cq = Remains { object: Some(Object::Cq(cq.handle)), pages: Some(cq.pages) };
-                self.context.retire([Remains { object, pages: Some(pages) }, cq], Some(pd));
+                self.context
+                    .retire([Remains { object: self.queue, pages: Some(pages) }, cq], Some(pd));
             }
         }
     }

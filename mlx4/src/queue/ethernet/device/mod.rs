@@ -12,6 +12,10 @@ use super::{Frame, HEADER_LEN, Offload, RxQueue, Supply, TxQueue};
 
 const BURST: usize = 32;
 
+/// The most buffers that a [`Device`] holds itself: a burst, and one to send from. Its pool needs
+/// them on top of those of its queues.
+pub const DEVICE_BUFFERS: usize = BURST + 1;
+
 /// A [`smoltcp::phy::Device`]. The stack reads and writes the pool's buffers in place.
 ///
 /// The card fills in and checks the checksums of IPv4, TCP and UDP, and the device drops what the

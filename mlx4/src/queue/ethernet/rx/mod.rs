@@ -9,7 +9,7 @@ mod steering;
 
 use uverbs::abi::{CreateWq, ModifyWq, WQ_ATTR_STATE, WQS_RDY, WQT_RQ};
 use uverbs::sys::Syscalls;
-use uverbs::{Buffer, Error};
+use uverbs::{Buffer, Error, Object};
 
 pub use self::config::{Hashed, RxConfig};
 pub use self::counters::RxCounters;
@@ -17,7 +17,7 @@ pub use self::group::RxGroup;
 pub use self::rule::{Filter, Rule};
 pub use self::steering::{Flow, Steering};
 use super::FrameBuffer;
-use super::rings::{Plan, QueueHandle, Rings};
+use super::rings::{Plan, Rings};
 use crate::hw::wqe::{CHUNK, DataSegment};
 use crate::queue::address;
 use crate::queue::ring::Shape;
@@ -61,7 +61,7 @@ impl<'c, S: Syscalls, B: FrameBuffer> RxQueue<'c, S, B> {
         let (reply, ()) = unsafe { context.execute_private(&request, &private) }
             .map_err(|error| context.explain_pin_failure(error, pinned as u64))?;
         let wq_handle = reply.wq_handle;
-        rings.queue = Some(QueueHandle::Wq(wq_handle));
+        rings.queue = Some(Object::Wq(wq_handle));
         let ready = ModifyWq {
             attr_mask: WQ_ATTR_STATE,
             wq_handle,

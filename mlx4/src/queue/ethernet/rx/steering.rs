@@ -3,8 +3,7 @@
 use core::sync::atomic::{AtomicU32, Ordering};
 
 use uverbs::abi::{
-    CREATE_QP_MASK_IND_TABLE, CreateQpEx, CreateTable, DestroyFlow, DestroyQp, DestroyTable,
-    ModifyQp, QPT_RAW_PACKET, QpAttrMask as Mask,
+    CREATE_QP_MASK_IND_TABLE, CreateQpEx, CreateTable, ModifyQp, QPT_RAW_PACKET, QpAttrMask as Mask,
 };
 use uverbs::sys::Syscalls;
 use uverbs::{Error, Hold, Object, QpState, Remains};
@@ -121,7 +120,7 @@ impl<'c, S: Syscalls> Steering<'c, S> {
             return Err(Error::StaleHandle);
         }
         // SAFETY: the rule is ours.
-        unsafe { self.context.destroy(&DestroyFlow { comp_mask: 0, flow_handle: flow.handle }) }?;
+        unsafe { self.context.destroy_object(Object::Flow(flow.handle)) }?;
         self.flows.retain(|&other| other != flow);
         Ok(())
     }
@@ -150,11 +149,11 @@ impl<'c, S: Syscalls> Steering<'c, S> {
         // SAFETY: the objects and the hold are ours, and of this context.
         unsafe {
             if let Some(qp_handle) = self.qp {
-                self.context.destroy(&DestroyQp { qp_handle, reserved: 0 })?;
+                self.context.destroy_object(Object::Qp(qp_handle))?;
                 self.qp = None;
             }
             if let Some(ind_tbl_handle) = self.table {
-                self.context.destroy(&DestroyTable { comp_mask: 0, ind_tbl_handle })?;
+                self.context.destroy_object(Object::Table(ind_tbl_handle))?;
                 self.table = None;
             }
             self.pd.take().into_iter().for_each(|pd| self.context.release(pd));

@@ -7,11 +7,11 @@ mod wqe;
 
 use uverbs::abi::{CreateQp, QPT_RAW_PACKET};
 use uverbs::sys::Syscalls;
-use uverbs::{Attachment, Buffer, Errno, Error, QpControl, QpType, Rejected};
+use uverbs::{Attachment, Buffer, Errno, Error, Object, QpControl, QpType, Rejected};
 
 pub use self::config::{Delivery, TxConfig};
 use self::wqe::Encoder;
-use super::rings::{Plan, QueueHandle, Rings};
+use super::rings::{Plan, Rings};
 use super::{FrameBuffer, Supply, explain};
 use crate::Pd;
 use crate::hw::MASK_24;
@@ -90,7 +90,7 @@ impl<'c, S: Syscalls, B: FrameBuffer> TxQueue<'c, S, B> {
                     _ => explain(error),
                 }
             })?;
-            rings.queue = Some(QueueHandle::Qp(reply.qp_handle));
+            rings.queue = Some(Object::Qp(reply.qp_handle));
             let attachment = Attachment { port, ..Attachment::default() };
             QpControl::new(
                 context,
