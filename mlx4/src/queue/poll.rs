@@ -76,8 +76,7 @@ impl<'c> Iterator for Completions<'_, 'c> {
         let written = self.cq.cqes.peek()?;
         // SAFETY: the card wrote the CQE, which is copied before it is consumed. `'c` is the owner's.
         let (cqe, Released { qp, part, retired, failure }) = unsafe {
-            let found = self.queues.pair(written.cqe(), &mut self.cq.recent);
-            match found.and_then(|(qp, pair)| Some((qp, release_ordinary(pair, written)?))) {
+            match self.release_success(written) {
                 Some((qp, (part, retired))) => {
                     let cqe = *written.cqe();
                     self.cq.pass(written, part);
@@ -91,6 +90,27 @@ impl<'c> Iterator for Completions<'_, 'c> {
         };
         let (Retired { id, held }, has_timestamp) = (retired, self.cq.has_timestamps);
         Some(Completion { id, held, qp, part, failure, cqe, has_timestamp })
+    }
+}
+
+impl<'c> Completions<'_, 'c> {
+    /// The next thing that a CQE releases, if that is a success of a common kind.
+    ///
+    /// # Safety
+    ///
+    /// It is the next of this queue. See [`Ledger`].
+    #[inline(always)]
+    unsafe fn release_success(&mut self, written: Written) -> Option<(QpId, (Part, Retired<'c>))> {
+        // SAFETY: the caller's contract.
+        unsafe {
+            let (qp, pair) = self.queues.pair(written.cqe(), &mut self.cq.recent)?;
+            if let Some(released) = release_ordinary(pair, written) {
+                return Some((qp, released));
+            }
+            core::hint::cold_path();
+            let srq = pair.shared.filter(|_| written.is_good_receive())?;
+            Some((qp, (Part::Last, self.queues.shared(srq)?.ring.retire_plain(written.cqe())?)))
+        }
     }
 }
 
@@ -146,7 +166,7 @@ struct Released<'c> {
     failure: Option<WorkError>,
 }
 
-/// The next thing that a CQE releases. It is out of line, so that failures, keys, shared queues and
+/// The next thing that a CQE releases. It is out of line, so that failures, keys, scatter lists and
 /// the end of a lap take no registers from the common cases.
 ///
 /// # Safety

@@ -92,6 +92,20 @@ impl SharedRing {
         }
     }
 
+    /// As [`retire`](Self::retire), unless the receive has a list. That leaves little to inline.
+    ///
+    /// # Safety
+    ///
+    /// As for [`retire`](Self::retire).
+    #[inline(always)]
+    pub(super) unsafe fn retire_plain<'c>(&mut self, cqe: &Cqe) -> Option<Retired<'c>> {
+        if self.marked(cqe.wqe_index.get().into(), Marks::LIST).is_some() {
+            return None;
+        }
+        // SAFETY: the caller's contract.
+        unsafe { self.retire(cqe) }
+    }
+
     /// Marks a slot for [`hand_back`](Self::hand_back), if it is posted.
     ///
     /// # Safety
