@@ -175,6 +175,7 @@ impl Geometry {
 }
 
 /// The most bytes that come before the data of a request with a list.
+#[inline(always)]
 fn longest_header(transport: QpType) -> usize {
     size_of::<ControlSegment>()
         + match transport {
@@ -182,6 +183,12 @@ fn longest_header(transport: QpType) -> usize {
             QpType::RawPacket => 0,
             _ => size_of::<RemoteAddressSegment>(),
         }
+}
+
+/// The chunks after the first that nearly every request takes. A datagram's data starts in the second.
+#[inline(always)]
+pub(super) fn usual_chunks(transport: QpType) -> u8 {
+    (longest_header(transport) / CHUNK) as u8
 }
 
 fn pieces_in(bytes: usize) -> u32 {

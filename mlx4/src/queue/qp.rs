@@ -5,7 +5,7 @@ use uverbs::sys::Syscalls;
 use uverbs::{Error, Object, QpControl, QpType};
 
 use super::completion::Discard;
-use super::config::Geometry;
+use super::config::{Geometry, usual_chunks};
 use super::ledger::{Ledger, LedgerShape};
 use super::pair::{Parent, QueuePair, Traces};
 use super::ring::Ring;
@@ -79,7 +79,7 @@ impl<'c, S: Syscalls> Queues<'c, S> {
         let spare_chunks = (room - ledgers) / CHUNK;
         let private = pinned + vacancy.index() % (spare_chunks + 1) * CHUNK;
         // SAFETY: the allocation has room for both rings and both ledgers.
-        let ((send_ring, send), receive) = unsafe {
+        let ((send_ring, mut send), receive) = unsafe {
             let queue = |offset, private, LedgerShape { ring, pieces }| {
                 let ring = Ring::new(start.add(offset), ring);
                 (ring, Ledger::new(ring, start.add(private), pieces))
@@ -88,6 +88,8 @@ impl<'c, S: Syscalls> Queues<'c, S> {
                 geometry.receive.map(|shape| queue(receive_offset, private + send_bytes, shape).1);
             (queue(send_offset, private, geometry.send), receive.unwrap_or(Ledger::ABSENT))
         };
+        // SAFETY: a slot has room for its header and one piece.
+        unsafe { send.expect_chunks(usual_chunks(transport)) };
         let record = self.fresh_record(vacancy).cast::<u32>();
 
         let request = CreateQp {

@@ -109,7 +109,7 @@ impl<'c> Receiver<'_, 'c> {
             place_scatter_list(&into, wqe, self.bounds.pieces);
             let held = into.held();
             let is_list = held.is_list();
-            self.head.push(id, held, 0);
+            self.head.push(id, held, 0, 0);
             if is_list {
                 self.pair.receive.commit(self.head);
             }

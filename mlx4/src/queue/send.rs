@@ -7,6 +7,7 @@ use uverbs::sys::{Registers, Syscalls};
 use uverbs::{PostError, QpType, Rejected, Work};
 use zerocopy::{Immutable, IntoBytes, transmute};
 
+use super::config::usual_chunks;
 use super::doorbell::{self, Doorbell};
 use super::hints::side_path;
 use super::ledger::Head;
@@ -155,7 +156,7 @@ impl<'c, S: Syscalls, T: Transport> Sender<'_, 'c, S, T> {
         unsafe {
             operation.segments.place(wqe.add(size_of::<ControlSegment>()));
             let size = data.place(wqe, size_of::<ControlSegment>() + H::LEN);
-            self.head.push(work.id, data.into_held(), size);
+            self.head.push(work.id, data.into_held(), size, usual_chunks(T::TYPE));
             // The card may begin before the doorbell, and this sender may be forgotten.
             self.pair.send.commit(self.head);
             core::hint::assert_unchecked(size <= MAX_SEND_SIZE);

@@ -41,7 +41,7 @@ fn a_work_queue_keeps_its_slots_owners_and_ids() {
                 };
                 assert_eq!(wqe, start.add((id % slots) as usize * 64));
                 assert_eq!(ledger.owner() != 0, id / slots % 2 == 1);
-                head.push(id, Held::buffer(None), 0);
+                head.push(id, Held::buffer(None), 0, 0);
                 ledger.commit(head);
                 if ledger.room() != 0 {
                     continue;

@@ -1,6 +1,6 @@
 //! The record of one slot of a ring.
 
-use core::mem::{ManuallyDrop, MaybeUninit};
+use core::mem::{self, ManuallyDrop, MaybeUninit};
 use core::num::NonZero;
 use core::ptr::NonNull;
 
@@ -76,6 +76,8 @@ pub(in crate::queue) struct Entry {
     wqe: NonNull<u8>,
     pub(super) label: Label,
     pub(in crate::queue) position: u16,
+    /// The later chunks that are stamped after any request, so that a post need not note them.
+    usual_chunks: u8,
 }
 
 impl Entry {
@@ -84,7 +86,7 @@ impl Entry {
 
     const fn new(wqe: NonNull<u8>, position: u16, marks: Marks) -> Self {
         let label = Label { position: U16::new(position), marks, later_chunks: 0 };
-        Self { held: [MaybeUninit::uninit(); _], id: 0, wqe, label, position }
+        Self { held: [MaybeUninit::uninit(); _], id: 0, wqe, label, position, usual_chunks: 0 }
     }
 
     /// The bytes that the entries of a ring take, with the one that ends a lap.
@@ -149,10 +151,14 @@ impl Entry {
         }
     }
 
-    /// Records that its send WQE has `size` bytes.
+    pub(super) fn expect_chunks(&mut self, later_chunks: u8) {
+        (self.usual_chunks, self.label.later_chunks) = (later_chunks, later_chunks);
+    }
+
+    /// Records that its send WQE has `size` bytes. `usual_chunks` is no more than it was told to expect.
     #[inline(always)]
-    pub(super) fn note_size(&mut self, size: usize) {
-        if size > CHUNK {
+    pub(super) fn note_size(&mut self, size: usize, usual_chunks: u8) {
+        if size > (usize::from(usual_chunks) + 1) * CHUNK {
             self.label.later_chunks = ((size - 1) / CHUNK) as u8;
         }
     }
@@ -163,8 +169,13 @@ impl Entry {
     #[inline(always)]
     pub(super) unsafe fn restamp(&mut self) {
         if self.label.later_chunks != 0 {
-            // SAFETY: the caller's contract, and the WQE took that many.
-            unsafe { stamp(self.wqe(), core::mem::take(&mut self.label.later_chunks).into()) };
+            // SAFETY: the caller's contract, and its slot has that many.
+            unsafe {
+                stamp(
+                    self.wqe(),
+                    mem::replace(&mut self.label.later_chunks, self.usual_chunks).into(),
+                )
+            };
         }
     }
 

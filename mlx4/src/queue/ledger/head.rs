@@ -31,6 +31,22 @@ impl Ledger {
         prefetch::<{ size_of::<Entry>() - 1 }>(self.head.as_ptr().cast());
     }
 
+    /// Has so many chunks after the first stamped whenever a request retires.
+    ///
+    /// # Safety
+    ///
+    /// Its slots have them.
+    pub(in crate::queue) unsafe fn expect_chunks(&mut self, later_chunks: u8) {
+        let mut entry = self.first;
+        while entry != self.lap_end {
+            // SAFETY: it is the entry of a slot, and another follows.
+            unsafe {
+                entry.as_mut().expect_chunks(later_chunks);
+                entry = entry.add(1);
+            }
+        }
+    }
+
     /// Counts the requests that were [pushed](Head::push) before `head` as posted.
     ///
     /// # Safety
@@ -115,17 +131,24 @@ impl Head {
         unsafe { self.0.as_ref() }.vacant_wqe()
     }
 
-    /// Records a request whose WQE has `size` bytes, and moves on.
+    /// Records a request whose WQE has `size` bytes, and moves on. Its ledger
+    /// [expects](Ledger::expect_chunks) `usual_chunks`.
     ///
     /// # Safety
     ///
     /// It has a [`wqe`](Self::wqe). A list or a long WQE leaves a mark, so it must be committed.
     #[inline(always)]
-    pub(in crate::queue) unsafe fn push(&mut self, id: u64, held: Held<'_>, size: usize) {
+    pub(in crate::queue) unsafe fn push(
+        &mut self,
+        id: u64,
+        held: Held<'_>,
+        size: usize,
+        usual_chunks: u8,
+    ) {
         // SAFETY: the caller's contract, and another entry follows each slot's.
         unsafe {
             self.0.as_mut().fill(id, held, Marks::empty());
-            self.0.as_mut().note_size(size);
+            self.0.as_mut().note_size(size, usual_chunks);
             self.0 = self.0.add(1);
         }
     }
