@@ -294,8 +294,8 @@ impl<'c, S: Syscalls, P: Pool<'c>> Tuned for Ours<'c, S, P> {
     fn write_and_poll(&mut self) -> Result<u64> {
         let (qp, targets) = (self.qps[0], &self.inputs.targets);
         each_batch!(@ self, 1, ours, ids, {
-        ours.write(qp, ids, targets)?;
-        ours.reap(1)?
+            ours.write(qp, ids, targets)?;
+            ours.reap(1)?
         })
     }
 }

@@ -78,18 +78,21 @@ impl<'c, S: Syscalls> Queues<'c, S> {
         // different places in their pages.
         let spare_chunks = (room - ledgers) / CHUNK;
         let private = pinned + vacancy.index() % (spare_chunks + 1) * CHUNK;
-        // SAFETY: the allocation has room for both rings and both ledgers.
-        let ((send_ring, mut send), receive) = unsafe {
-            let queue = |offset, private, LedgerShape { ring, pieces }| {
+        // SAFETY: the allocation has room for both rings and both ledgers, and a send slot for its
+        // header and one piece.
+        let ((send_ring, send), receive) = unsafe {
+            let queue = |offset, private, LedgerShape { ring, pieces }, usual_chunks| {
                 let ring = Ring::new(start.add(offset), ring);
-                (ring, Ledger::new(ring, start.add(private), pieces))
+                (ring, Ledger::new(ring, start.add(private), pieces, usual_chunks))
             };
-            let receive =
-                geometry.receive.map(|shape| queue(receive_offset, private + send_bytes, shape).1);
-            (queue(send_offset, private, geometry.send), receive.unwrap_or(Ledger::ABSENT))
+            let receive = geometry
+                .receive
+                .map(|shape| queue(receive_offset, private + send_bytes, shape, 0).1);
+            (
+                queue(send_offset, private, geometry.send, usual_chunks(transport)),
+                receive.unwrap_or(Ledger::ABSENT),
+            )
         };
-        // SAFETY: a slot has room for its header and one piece.
-        unsafe { send.expect_chunks(usual_chunks(transport)) };
         let record = self.fresh_record(vacancy).cast::<u32>();
 
         let request = CreateQp {

@@ -46,7 +46,7 @@ impl SharedRing {
     ) -> Self {
         // SAFETY: the caller's contract.
         unsafe {
-            Entry::lay_out(entries, ring);
+            Entry::lay_out(entries, ring, 0);
             (0..ring.slots())
                 .for_each(|slot| link(ring.slot(slot), ring.position(slot + 1) as u16));
             let (first_free, last_free) = (entries, entries.add(ring.slots() as usize - 1));

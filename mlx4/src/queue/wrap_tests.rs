@@ -32,7 +32,7 @@ fn a_work_queue_keeps_its_slots_owners_and_ids() {
         assert!(LedgerShape { ring, pieces: 1 }.bytes() <= size_of::<Memory>());
         // SAFETY: both areas are large enough, and only what is outstanding is retired.
         unsafe {
-            let mut ledger = Ledger::new(Ring::new(start, ring), private.start(), 1);
+            let mut ledger = Ledger::new(Ring::new(start, ring), private.start(), 1, 0);
             ledger.set_depth(depth);
             for id in 0..(1 << 16) + 2 * slots {
                 let (mut head, wqe) = match ledger.head().wqe() {

@@ -94,14 +94,15 @@ impl Entry {
         (slots as usize + 1) * size_of::<Self>()
     }
 
-    /// Writes the entries of `ring`.
+    /// Writes the entries of `ring`, which will have `usual_chunks` later chunks stamped after any request.
     ///
     /// # Safety
     ///
-    /// `first` is aligned, and has [`bytes_for`](Self::bytes_for) its slots.
-    pub(in crate::queue) unsafe fn lay_out(first: NonNull<Self>, ring: Ring) {
+    /// `first` is aligned, and has [`bytes_for`](Self::bytes_for) its slots. They have those chunks.
+    pub(in crate::queue) unsafe fn lay_out(first: NonNull<Self>, ring: Ring, usual_chunks: u8) {
         for position in 0..=ring.slots() {
             let mut entry = Self::new(ring.slot(position), position as u16, Marks::empty());
+            (entry.usual_chunks, entry.label.later_chunks) = (usual_chunks, usual_chunks);
             if position == ring.slots() {
                 entry.set_marks(Marks::LAP_END);
                 entry.set_stop(true);
@@ -151,11 +152,7 @@ impl Entry {
         }
     }
 
-    pub(super) fn expect_chunks(&mut self, later_chunks: u8) {
-        (self.usual_chunks, self.label.later_chunks) = (later_chunks, later_chunks);
-    }
-
-    /// Records that its send WQE has `size` bytes. `usual_chunks` is no more than it was told to expect.
+    /// Records that its send WQE has `size` bytes. `usual_chunks` is no more than its own.
     #[inline(always)]
     pub(super) fn note_size(&mut self, size: usize, usual_chunks: u8) {
         if size > (usize::from(usual_chunks) + 1) * CHUNK {

@@ -31,22 +31,6 @@ impl Ledger {
         prefetch::<{ size_of::<Entry>() - 1 }>(self.head.as_ptr().cast());
     }
 
-    /// Has so many chunks after the first stamped whenever a request retires.
-    ///
-    /// # Safety
-    ///
-    /// Its slots have them.
-    pub(in crate::queue) unsafe fn expect_chunks(&mut self, later_chunks: u8) {
-        let mut entry = self.first;
-        while entry != self.lap_end {
-            // SAFETY: it is the entry of a slot, and another follows.
-            unsafe {
-                entry.as_mut().expect_chunks(later_chunks);
-                entry = entry.add(1);
-            }
-        }
-    }
-
     /// Counts the requests that were [pushed](Head::push) before `head` as posted.
     ///
     /// # Safety
@@ -132,7 +116,7 @@ impl Head {
     }
 
     /// Records a request whose WQE has `size` bytes, and moves on. Its ledger
-    /// [expects](Ledger::expect_chunks) `usual_chunks`.
+    /// was [made](Ledger::new) with at least `usual_chunks`.
     ///
     /// # Safety
     ///

@@ -82,12 +82,17 @@ impl Ledger {
     /// # Safety
     ///
     /// `private` is aligned to 8, and has the [bytes](LedgerShape::bytes) for this ring. Nothing else
-    /// uses them for as long as the result lives.
-    pub(super) unsafe fn new(wqes: Ring, private: NonNull<u8>, pieces: u32) -> Self {
+    /// uses them for as long as the result lives. `usual_chunks` is as for [`Entry::lay_out`].
+    pub(super) unsafe fn new(
+        wqes: Ring,
+        private: NonNull<u8>,
+        pieces: u32,
+        usual_chunks: u8,
+    ) -> Self {
         let first = private.cast();
         // SAFETY: the caller's contract.
         let mut ledger = unsafe {
-            Entry::lay_out(first, wqes);
+            Entry::lay_out(first, wqes, usual_chunks);
             Self::over(first, first.add(wqes.slots() as usize), pieces)
         };
         ledger.set_depth(0);
